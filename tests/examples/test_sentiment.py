@@ -148,6 +148,24 @@ def test_a_version_1_file_keeps_its_tokeniser(tmp_path):
         assert chances == pytest.approx([0.9562, 0.9562, 0.9429], abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("lswm", [0.9703, 0.8984, 0.9765, 0.9266]),
+        ("gru", [0.9155, 0.9454, 0.9124, 0.9412]),
+        ("bilstm", [0.9566, 0.9150, 0.9524, 0.9212]),
+        ("bilstm-conv", [0.9999, 0.9978, 0.8999, 0.9001]),
+    ],
+)
+def test_a_version_2_file_still_predicts(name, expected):
+    path = FIXTURE.with_name(f"sentiment-v2-{name}.pt")
+    assert torch.load(path, weights_only=True)["version"] == 2
+    texts = ["A moving film!", "The plot was dull.", "दिल", "दाल"]
+    labels, chances = zip(*Sentiment.load(path).predict(texts), strict=True)
+    assert labels == ("good", "bad", "good", "bad")
+    assert chances == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_new_file_tells_words_apart_by_their_marks(tmp_path):
     vocabulary = Vocabulary.most_common([Review("दिल दाल", "")], 9, 9)
     Sentiment.new("gru", 4, vocabulary, ["a", "b"]).save(tmp_path / "m.pt")
