@@ -8,6 +8,7 @@ import rnnfuse
 from rnnfuse import calls
 from rnnfuse.backends import selection
 from rnnfuse.layer import contract
+from tests import simulated_gpu
 from tests.watching import watching_kernels
 
 # These are read at first use. No test depends on what an earlier run left in a cache.
@@ -16,6 +17,18 @@ os.environ["RNNFUSE_CACHE_DIR"] = _cache.name
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(_cache.name, "inductor")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    has_gpu = torch.cuda.is_available() and not torch.version.hip
+    for item in items:
+        if item.get_closest_marker("simulated_gpu"):
+            item.add_marker("gpu")
+            if not simulated_gpu.is_active():
+                item.add_marker(pytest.mark.skip("needs the simulated GPU: make gpu-test"))
+        elif item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip("needs an NVIDIA GPU, or make gpu-test"))
 
 
 @pytest.fixture(autouse=True)

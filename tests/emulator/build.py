@@ -50,8 +50,8 @@ def _compiler(arguments, source=""):
     return done.stdout
 
 
-def _library(source, flags, includes=()):
-    """The key is the preprocessed text, so it covers every header and nothing else."""
+def library(source, flags, includes=()):
+    """The path of a shared library. Its key is the preprocessed text, so covers every header."""
     text = _compiler([*_COMMON, *flags, *(f"-I{i}" for i in includes), "-E", "-xc++", "-"], source)
     key = hashlib.sha256(repr((text, _COMMON, flags, _compiler(["--version"]))).encode())
     path = CACHE / f"{key.hexdigest()[:32]}.so"
@@ -64,12 +64,16 @@ def _library(source, flags, includes=()):
     return str(path)
 
 
+def including(folder):
+    """One translation unit of all the folder's sources."""
+    return "".join(f'#include "{path.name}"\n' for path in sorted(folder.glob("*.cpp")))
+
+
 @functools.cache
 def machine():
-    source = "".join(f'#include "{path.name}"\n' for path in sorted(HERE.glob("*.cpp")))
-    library = ctypes.CDLL(_library(source, _MACHINE, [HERE]), mode=ctypes.RTLD_GLOBAL)
-    library.emulate.restype = ctypes.c_char_p
-    return library
+    loaded = ctypes.CDLL(library(including(HERE), _MACHINE, [HERE]), mode=ctypes.RTLD_GLOBAL)
+    loaded.emulate.restype = ctypes.c_char_p
+    return loaded
 
 
 @functools.cache
@@ -78,7 +82,7 @@ def kernel(program, overlay=None):
     machine()
     source = '#include "cuda/ptx.h"\n' + program.source + _ENTRY.format(entry=program.entry)
     includes = [*([overlay] if overlay else []), HERE / "include", HERE, SHIPPED]
-    return ctypes.CDLL(_library(source, _KERNEL, includes))
+    return ctypes.CDLL(library(source, _KERNEL, includes))
 
 
 def overlay(folder, header, right, wrong):

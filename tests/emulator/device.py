@@ -86,26 +86,36 @@ class EmulatedDevice:
             raise EmulatorFault(f"invalid launch: {launch}")
         if launch.cooperative and math.prod(launch.grid) > resident:
             raise EmulatorFault(f"a cooperative launch holds {resident} blocks at most: {launch}")
-        kernel = build.kernel(program, self.overlay)
-        given, taken = ctypes.sizeof(arguments), kernel.emulated_argument_bytes()
-        if given != taken:
-            raise EmulatorFault(f"the kernel takes {taken} bytes of arguments, not {given}")
-        extents = [_extent(tensor) for tensor in arguments.tensors if tensor.numel()]
-        bounds = (ctypes.c_void_p * 2 * len(extents))(*extents)
-        request = Request(
-            ctypes.cast(kernel.emulated_entry, ctypes.c_void_p),
-            ctypes.addressof(arguments),
-            ctypes.addressof(bounds),
-            given,
-            len(extents),
-            self.seed << 32 | self.launches,
-            launch.grid,
-            launch.threads,
-            launch.shared_bytes,
-            launch.cluster,
-            resident,
+        emulate(
+            build.kernel(program, self.overlay),
+            launch,
+            arguments,
+            extents=[_extent(tensor) for tensor in arguments.tensors if tensor.numel()],
+            seed=self.seed << 32 | self.launches,
+            resident_blocks=resident,
         )
-        fault = build.machine().emulate(ctypes.byref(request))
-        if fault:
-            raise EmulatorFault(fault.decode())
         self.launches += 1
+
+
+def emulate(kernel, launch, arguments, extents, seed, resident_blocks):
+    """Runs one launch. `extents` are the start and end of each piece of memory it may touch."""
+    given, taken = ctypes.sizeof(arguments), kernel.emulated_argument_bytes()
+    if given != taken:
+        raise EmulatorFault(f"the kernel takes {taken} bytes of arguments, not {given}")
+    bounds = (ctypes.c_void_p * 2 * len(extents))(*extents)
+    request = Request(
+        ctypes.cast(kernel.emulated_entry, ctypes.c_void_p),
+        ctypes.addressof(arguments),
+        ctypes.addressof(bounds),
+        given,
+        len(extents),
+        seed,
+        launch.grid,
+        launch.threads,
+        launch.shared_bytes,
+        launch.cluster,
+        resident_blocks,
+    )
+    fault = build.machine().emulate(ctypes.byref(request))
+    if fault:
+        raise EmulatorFault(fault.decode())

@@ -1,0 +1,51 @@
+"""All that the simulation changes in PyTorch and in rnnfuse. `sitecustomize.py` calls these."""
+
+import functools
+from importlib import import_module
+
+from tests.simulated_gpu import bridge
+
+
+def to_torch(torch):
+    bridge.connect()
+    for name in ("cublas", "cudnn", "kernels"):  # each registers the calls that it serves
+        import_module(f"tests.simulated_gpu.{name}")
+    start_cuda = torch._C._cuda_init
+
+    # Replacing ATen's kernels takes a while, and some processes never use the GPU.
+    def start():
+        start_cuda()
+        import_module("tests.simulated_gpu.aten").install()
+
+    torch._C._cuda_init = start
+    torch._C._cuda_sleep = lambda cycles: None  # a kernel that only takes time
+
+
+def to_cublas(cublas):
+    """rnnfuse opens cuBLAS by name, which would pass the preloaded library by."""
+    cublas._library = lambda: bridge.native
+
+
+def to_cuda_compiler(compiler):
+    """NVRTC still compiles each kernel. The driver learns which source the cubin came from."""
+    from tests.simulated_gpu import kernels
+
+    compile_program = compiler.compile_program
+
+    @functools.wraps(compile_program)
+    def compile_and_register(program, arch):
+        cubin = compile_program(program, arch)
+        kernels.register(cubin.image, kernels.CudaKernel(program, cubin.parameter_bytes))
+        return cubin
+
+    compiler.compile_program = compile_and_register
+
+
+def to_triton_launcher(launch):
+    """Interpreted kernels take the path of compiled ones: loaded, and launched by the driver."""
+    from rnnfuse.backends.triton import target
+    from tests.simulated_gpu import triton_kernel
+
+    if launch.INTERPRETED:
+        launch.INTERPRETED = target.INTERPRETED = False
+        launch._compile = functools.cache(triton_kernel.compile_for_interpreter)
