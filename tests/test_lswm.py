@@ -13,9 +13,13 @@ from torch.utils._pytree import tree_map_only
 import rnnfuse
 from tests.drop_in.pairs import needs_torchscript
 from tests.layers import assert_same, floats, randn, with_gradients
-from tests.test_checkpoints import MODULES
+from tests.test_checkpoints import DATA
 
-OLD_STACKS = [entry for entry in MODULES if "state_dict" in entry]
+OLD_STACKS = [
+    entry
+    for entry in torch.load(DATA / "modules-0.1.pt", weights_only=False)
+    if "state_dict" in entry
+]
 
 
 @pytest.mark.parametrize("layers", [2, 3, 4])
