@@ -186,12 +186,19 @@ RNNFUSE_INLINE V sigmoid(V x) {
   return below / (e.power * (e.even + e.odd) + below);
 }
 
-// (exp(2x) - 1) / (exp(2x) + 1), arranged so that nothing cancels near zero.
+// (exp(2|x|) - 1) / (exp(2|x|) + 1) with the sign of x, arranged so that nothing cancels near zero.
+// Above a half it is taken as 1 minus the rest, which rounds once: the slope, 1 - tanh^2, is made
+// of the result's last bits.
 template <class V>
 RNNFUSE_INLINE V tanh(V x) {
-  const auto e = Exponential<V>::template of<2>(x, 20);
-  const V less = e.power - 1, more = e.power + 1;
-  return (e.even * less + e.odd * more) / (e.even * more + e.odd * less);
+  constexpr Scalar<V> kHalf = 0.5;
+  const auto e = Exponential<V>::template of<2>(abs(x), 20);
+  const V numerator = (e.power * kHalf - kHalf) * (e.even + e.odd) + e.odd;
+  const V rest = e.even - e.odd;
+  const Bits<V> near_one = numerator > rest;
+  const V ratio = (near_one ? rest : numerator) / (numerator + rest);
+  const Bits<V> sign = Bits<V>(x) & Bits<V>(-V{});
+  return V(Bits<V>(near_one ? 1 - ratio : ratio) | sign);
 }
 
 template <class V>

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rnnfuse.accuracy import Case, check, compare
-from rnnfuse.accuracy.outcomes import name_all
+from rnnfuse.accuracy.outcomes import map_floats, name_all, run_eager
 from rnnfuse.backends.cpu import CpuBackend, Division, instruction_sets
 from rnnfuse.cells import CELLS
 from rnnfuse.layer import KERNEL_DTYPES, Needs
@@ -117,3 +117,66 @@ def test_chaotic_lswm_step_by_step():
         outcomes = name_all(layer, results, backend.backward(layer, tape, grads, Needs()))
         assert compare(layer, grads, outcomes) <= 1
         layer = layer._replace(initial=results.final)
+
+
+def tanh_on(isa, x):
+    """An RNN whose input matrix is the identity, and which has no other weight."""
+    layer, _ = Case("rnn_tanh", 1, len(x), 1, x.dtype, bias=False).build()
+    weights = [x.new_ones(1, 1), x.new_zeros(1, 1), None, None]
+    results, _ = CpuBackend(isa).forward(layer._replace(x=x[:, None], parameters=[weights]), False)
+    return results.sequences[0][:, 0]
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+def test_tanh_is_rounded_once_where_it_saturates(isa):
+    """Its slope is 1 - tanh^2, so each further ulp would be a large error in a small gradient."""
+    x = torch.linspace(2.5, 12, 20_000) * torch.tensor([1, -1]).repeat(10_000)
+    ulp_below_one = 2.0**-24
+    assert (tanh_on(isa, x) - x.double().tanh()).abs().max() < 0.6 * ulp_below_one
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_tanh_at_every_size(isa, dtype):
+    special = torch.tensor([0, torch.inf, torch.nan])
+    x = torch.cat([torch.logspace(-30, 30, 2000), torch.linspace(0, 3, 2000), special]).to(dtype)
+    x = torch.cat([x, -x])
+    tolerance = {"rtol": 3 * torch.finfo(dtype).eps, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(tanh_on(isa, x), x.double().tanh().to(dtype), **tolerance)
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("rnn_tanh", 1, 3, 2, input_size=40, seed=1137),
+        Case("rnn_tanh", 60, 7, 1, input_size=40, dropout=True, seed=1168),
+    ],
+    ids=["one step", "many steps"],
+)
+def test_gradients_of_a_few_saturated_units(case, isa):
+    assert check(CpuBackend(isa), case) <= 1
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+def test_an_ill_conditioned_layer_is_as_accurate_as_eager_on_average(isa):
+    """This layer amplifies one direction of error, so a run's whole error is one random number.
+
+    One run may then miss the accuracy rule by chance. Over nearby inputs the kernel must be within
+    the rule's factor of eager PyTorch, and lean to neither side.
+    """
+    built = Case("lstm_norm", 60, 1, 48, directions=2, return_states=True, seed=817).build()
+    backend, name = CpuBackend(isa), "grad weight_hh 0"
+    kernel_errors, eager_errors = [], []
+    for _ in range(32):
+        layer, grads = map_floats(lambda t: t * (1 + 1e-5 * torch.randn_like(t)), built)
+        exact = run_eager(layer, grads, torch.float64)[name]
+        results, tape = backend.forward(layer, True)
+        actual = name_all(layer, results, backend.backward(layer, tape, grads, Needs()))[name]
+        kernel_errors.append((actual - exact).flatten())
+        eager_errors.append((run_eager(layer, grads, torch.float32)[name] - exact).flatten())
+    kernel, eager = torch.stack(kernel_errors), torch.stack(eager_errors)
+
+    assert torch.linalg.matrix_norm(eager, 2) > 0.9 * eager.norm()  # one direction holds it
+    assert kernel.norm() < 2 * eager.norm()
+    assert kernel.mean(0).norm() < 0.6 * kernel.std(0).norm()
