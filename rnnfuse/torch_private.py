@@ -465,6 +465,21 @@ def script(function: Callable[..., Any]) -> Any:
     return import_module("torch.jit._script").script(function)
 
 
+def is_being_scripted(module: object) -> bool:
+    """Whether TorchScript, which is looking at this module, may compile a call of it.
+
+    PyTorch has no flag for this, so the callers are searched. A trace compiles only a parent's
+    exported methods, which among `torch.nn`'s recurrent modules can call only the cells.
+    """
+    frame = sys._getframe().f_back
+    while frame is not None:
+        function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if function == ("torch.jit._recursive", "create_script_module"):
+            return not frame.f_locals["is_tracing"] or isinstance(module, nn.RNNCellBase)
+        frame = frame.f_back
+    return False
+
+
 def trace(function: Callable[..., Any], example: tuple[Any, ...]) -> Any:
     return import_module("torch.jit._trace").trace(function, example, check_trace=False)
 

@@ -4,6 +4,7 @@ No `forward` has keyword-only parameters: the older ONNX exporter passes every d
 """
 
 from importlib import import_module
+from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor, fx, nn
@@ -12,18 +13,41 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnnfuse.layer import checks
 from rnnfuse.layer.options import Options
-from rnnfuse.layer.quantised import NO_EXPORT, stored_dtypes
-from rnnfuse.torch_private import has_forward_hooks
+from rnnfuse.layer.quantised import INFERENCE_ONLY, NO_EXPORT, stored_dtypes
+from rnnfuse.torch_private import has_forward_hooks, is_being_scripted
 
 Input = TypeVar("Input", Tensor, PackedSequence)
 
 
+class _ForwardOverloads:
+    """The methods that TorchScript compiles in place of a child module's `forward`.
+
+    It asks every child for these, also in a subclass of `torch.jit.ScriptModule`, where it never
+    calls `__prepare_scriptable__`.
+    """
+
+    def __get__(self, module: "Scriptable | None", owner: type) -> dict[str, list[str]]:
+        if module is None or not is_being_scripted(module):
+            return {}
+        names = module._scripting().overloads(module)
+        return {"forward": names} if names else {}
+
+    def __set__(self, module: "Scriptable", value: object) -> None:
+        """TorchScript writes back what it read, which would outlive `restore`."""
+
+
 class Scriptable:
-    def __prepare_scriptable__(self: Any) -> Any:
+    __overloads__ = _ForwardOverloads()
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return self._scripting().prepare(self)
+
+    def _scripting(self: Any) -> ModuleType:
+        """The code that scripts this module, once the module is found fit for it."""
         if stored_dtypes(self):
             raise NotImplementedError(NO_EXPORT)
         self._before_scripting()
-        return import_module("rnnfuse.export.scripting").prepare(self)
+        return import_module("rnnfuse.export.scripting")
 
     def _before_scripting(self) -> None:
         """Bring up to date, or refuse, what TorchScript will read."""
@@ -54,6 +78,15 @@ def options_of(layer: Any, return_states: bool, normalise: bool = False) -> Opti
     )
     # The constructor is Python, and a fiftieth of a call of one step.
     return Options(*fields) if is_compiling() else tuple.__new__(Options, fields)
+
+
+def check_resettable(module: nn.Module) -> None:
+    """Refuses a quantised module, of which an initialiser would reach only the biases."""
+    if stored_dtypes(module):
+        raise RuntimeError(
+            f"{INFERENCE_ONLY}, and its weights cannot be reset: "
+            "reset the float32 model, then quantize it"
+        )
 
 
 def as_fx_leaf(module: Any, input: Any, *args: Any, **keywords: Any) -> Any:

@@ -15,7 +15,15 @@ from rnnfuse.layer import checks, default_state, padding
 from rnnfuse.layer.options import STEP, Options, as_results
 from rnnfuse.modules import children
 from rnnfuse.modules import tokens as token_ids
-from rnnfuse.modules.base import Input, LayerOptions, Scriptable, as_fx_leaf, changed, options_of
+from rnnfuse.modules.base import (
+    Input,
+    LayerOptions,
+    Scriptable,
+    as_fx_leaf,
+    changed,
+    check_resettable,
+    options_of,
+)
 from rnnfuse.modules.children import MAPS
 from rnnfuse.reference import LSWMWeights
 from rnnfuse.torch_private import BeforeLoading, children_of, is_plain_mode
@@ -48,6 +56,7 @@ class _SixMaps(Scriptable, nn.Module):
             nn.init.constant_(getattr(self, name).bias, value)
 
     def reset_parameters(self) -> None:
+        check_resettable(self)
         for module in self.modules():
             if module is not self and hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
@@ -296,6 +305,7 @@ class LSWMLayer(LayerOptions, BeforeLoading, nn.Module):
                 warnings.warn(message, stacklevel=2)
 
     def reset_parameters(self) -> None:
+        check_resettable(self)
         for cell in self.cells:
             cell.reset_parameters()  # type: ignore[operator]
 

@@ -11,7 +11,15 @@ from rnnfuse import calls
 from rnnfuse.calls.inputs import Lengths
 from rnnfuse.cells import CELLS, Cell, gru_variant, lstm_variant
 from rnnfuse.layer.options import STEP, as_results
-from rnnfuse.modules.base import Input, LayerOptions, Scriptable, as_fx_leaf, changed, options_of
+from rnnfuse.modules.base import (
+    Input,
+    LayerOptions,
+    Scriptable,
+    as_fx_leaf,
+    changed,
+    check_resettable,
+    options_of,
+)
 from rnnfuse.torch_private import (
     FlatWeightsWithoutGraph,
     extend_flat_weights,
@@ -47,6 +55,10 @@ def _reset_norms(module: Any, suffixes: list[str]) -> None:
 
 
 class _Fused(Scriptable):
+    def reset_parameters(self: Any) -> None:
+        check_resettable(self)
+        super().reset_parameters()  # type: ignore[misc]
+
     def __repr__(self) -> str:
         return f"rnnfuse.{super().__repr__()}"
 

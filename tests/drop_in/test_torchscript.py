@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import rnnfuse
 from tests.drop_in.exported import AS_LOOPS, AS_NODES
 from tests.drop_in.pairs import FUSED, HIDDEN, WIDTH, Model, every_kind, needs_torchscript, outcome
+from tests.stored import ScaledLSTM
 
 pytestmark = [
     needs_torchscript,
@@ -85,6 +86,58 @@ def test_cells(kind):
     for model in (cell, Steps(cell)):
         for compiled in (torch.jit.trace(model, x[:2]), torch.jit.script(model)):
             assert_close(reloaded(compiled)(x), model(x))
+
+
+def in_a_script_module(child):
+    class Parent(torch.jit.ScriptModule):
+        def __init__(self):
+            super().__init__()
+            self.child = child
+
+        @torch.jit.script_method
+        def forward(self, x):
+            return self.child(x)
+
+    return Parent()
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        *(nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell, ScaledLSTM),
+        *(rnnfuse.LSWMLayer, rnnfuse.LSWMCell),
+        lambda *sizes: rnnfuse.LSTM(*sizes, layer_norm=True),
+        lambda *sizes: nn.Sequential(nn.GRU(*sizes)),
+    ],
+)
+def test_inside_a_subclass_of_script_module(new):
+    layer, x = rnnfuse.accelerate(new(WIDTH, HIDDEN)), torch.randn(4, WIDTH)
+    parent = in_a_script_module(layer)
+    assert_close(reloaded(parent)(x), layer(x))
+    for scripted, own in zip(parent.parameters(), layer.parameters(), strict=True):
+        assert scripted is own
+    assert_close(torch.jit.trace(layer, x)(x), layer(x))  # which scripting left as it was
+
+
+def test_lswm_inside_a_subclass_of_script_module():
+    model, tokens = rnnfuse.LSWM(11, HIDDEN, padding_idx=0), torch.randint(11, (3, 6))
+    assert_close(reloaded(in_a_script_module(model))(tokens), model(tokens))
+    model.W_q.register_forward_hook(lambda *_: None)
+    with pytest.raises(NotImplementedError, match="W_q has a hook"):
+        in_a_script_module(model)
+
+
+class ExportsAStep(Steps):
+    @torch.jit.export
+    def step(self, x: Tensor):
+        return self.cell(x)
+
+
+@pytest.mark.parametrize("new", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_a_trace_compiles_an_exported_method_that_calls_a_cell(new):
+    model, x = rnnfuse.accelerate(ExportsAStep(new(WIDTH, HIDDEN))), torch.randn(4, WIDTH)
+    traced = reloaded(torch.jit.trace(model, x[:2]))
+    assert_close((traced(x), traced.step(x)), (model(x), model.step(x)))
 
 
 @pytest.mark.slow
