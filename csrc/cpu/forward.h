@@ -32,10 +32,9 @@ class Forward : public Worker<Stored, Weight> {
               W::take_weights(packed_inputs, W::input_depth, W::input_block(0))};
     frame.input_slot = W::projected ? slot_width(input_) : frame.own;
     if (is_quantised()) {
-      const Index width = QuantisedProduct::scratch_width(larger(W::input_depth, call.hidden));
-      const Index stride = spread<int32_t>(width), size = schedule.chunk_rows * stride;
-      quantised_ = {call.fused_dot,
-                    {W::template take<int32_t>(size, schedule.threads(), thread), stride}};
+      const Index depth = larger(W::input_depth, call.hidden);
+      quantised_ = {call.fused_dot, take_chunk<int32_t>(QuantisedProduct::scratch_width(depth)),
+                    take_chunk<float>(depth)};
     }
     if (schedule.swaps != Swaps::kNone) {
       const Index count = vectors_in<T>(schedule.chunk_rows);
@@ -71,6 +70,14 @@ class Forward : public Worker<Stored, Weight> {
     Block block;  // of the first
     Strips<T> weights;
   };
+
+  // A chunk of private rows, of another type than the kernel's.
+  template <class U>
+  Rows<U> take_chunk(Index width) {
+    const Index stride = spread<U>(width);
+    return {W::template take<U>(schedule.chunk_rows * stride, schedule.threads(), W::thread),
+            stride};
+  }
 
   Index input_rows() const { return (1 + schedule.feeders) * schedule.chunk_rows; }
   bool prepares_inputs() const { return W::is_feeder() || !schedule.feeders; }
@@ -133,7 +140,8 @@ class Forward : public Worker<Stored, Weight> {
     if constexpr (std::is_same_v<T, float>) {
       if (is_quantised()) {
         const Matrices stored = block.parameter == 0 ? call.input_matrix : call.matrices;
-        if (!again) quantised_.set_left(a, rows, block.depth, stored);
+        const void* matrix = call.parameters[W::direction][block.parameter];
+        quantised_.set_operands(a, rows, block.depth, matrix, stored, again);
         return apply_quantised(c, product);
       }
     }
@@ -162,8 +170,7 @@ class Forward : public Worker<Stored, Weight> {
     for (int k = 0; k < runs; ++k) {
       const int n = W::odd_step ? runs - 1 - k : k;
       const Index first = (block.index + n) * vectors_in<T>(block.height) + strips.first;
-      quantised_.run(c.from(0, n * frame.own), call.parameters[W::direction][block.parameter],
-                     {first, count}, W::upcoming, W::odd_step);
+      quantised_.run(c.from(0, n * frame.own), {first, count}, W::upcoming, W::odd_step);
     }
   }
 

@@ -13,7 +13,7 @@ from rnnfuse.convert import Model, NotConvertedWarning
 from rnnfuse.layer.quantised import DTYPES, QuantisedMatrix, held_by
 from rnnfuse.modules import children
 from rnnfuse.modules.lswm import LSWM, LSWMCell
-from rnnfuse.quantisation import rounding, state_dict
+from rnnfuse.quantisation import columns, rounding, state_dict
 from rnnfuse.torch_private import flat_weight_names
 
 # A model's input is features of any range, which one scale for a row serves badly. So a layer's
@@ -33,8 +33,8 @@ class _Place(NamedTuple):
 def quantize(model: Model, dtype: torch.dtype = torch.int8) -> Model:
     """Convert every LSTM, GRU, RNN and LSWM layer and cell in place, for inference on the CPU.
 
-    Returns `model`, in evaluation mode. Raises `ValueError`, and changes nothing, if a layer cannot
-    be converted.
+    Returns `model`, in evaluation mode and with those layers' remaining parameters frozen. Raises
+    `ValueError`, and changes nothing, if a layer cannot be converted.
 
     Args:
         dtype: `torch.int8` multiplies in integers. `torch.float16` halves the weights alone.
@@ -42,12 +42,13 @@ def quantize(model: Model, dtype: torch.dtype = torch.int8) -> Model:
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {DTYPES}, got {dtype!r}")
     places: dict[_Place, torch.dtype] = {}
-    refusals = ""
+    layers, refusals = [], ""
     for name, module, reason in convert.survey(model):
         if reason := reason or _why_not(module, dtype):
             refusals += f"\n  {name}: {reason}"
-        else:
-            places |= _choose_dtypes(_places(module), dtype)
+        elif found := _places(module):
+            layers.append(module)
+            places |= _choose_dtypes(found, dtype)
     if refusals:
         raise ValueError(f"rnnfuse.quantize changed nothing, because of:{refusals}")
     if not places:
@@ -57,8 +58,12 @@ def quantize(model: Model, dtype: torch.dtype = torch.int8) -> Model:
 
     # All that can fail comes before the first change. Tied weights stay tied.
     weights = {p: getattr(p.holder, p.name) for p in places if p.name not in held_by(p.holder)}
+    input_weights = {weight for place, weight in weights.items() if place.reads_input}
     quantised = cache(_quantised)
-    matrices = {p: quantised(weight, p.height, places[p]) for p, weight in weights.items()}
+    matrices = {
+        place: quantised(weight, place.height, places[place], reads_input=weight in input_weights)
+        for place, weight in weights.items()
+    }
     for holder in {place.holder for place in weights if not held_by(place.holder)}:
         if not isinstance(holder, nn.Linear):
             convert.accelerate(holder)
@@ -66,6 +71,9 @@ def quantize(model: Model, dtype: torch.dtype = torch.int8) -> Model:
     for place, matrix in matrices.items():
         delattr(place.holder, place.name)
         setattr(place.holder, place.name, matrix)
+    # A bias that required grad would put every call of a stream into one ever longer graph.
+    for layer in layers:
+        layer.requires_grad_(False)
     return model.eval()
 
 
@@ -114,12 +122,19 @@ def _why_not(module: nn.Module, dtype: torch.dtype) -> str | None:
             return f"its {name} is pruned, parametrised or wrapped; make it a plain parameter first"
         elif not weight.is_cpu or weight.dtype != torch.float32:
             return f"it is {weight.dtype} on {weight.device}, and must be float32 on the CPU"
-        elif not (weight.half() if stored == torch.float16 else weight).isfinite().all():
+        elif not weight.isfinite().all():
             return f"its {name} has a value that {stored} cannot hold"
     return None
 
 
-def _quantised(weight: Tensor, height: int, dtype: torch.dtype) -> QuantisedMatrix:
+def _quantised(
+    weight: Tensor, height: int, dtype: torch.dtype, reads_input: bool
+) -> QuantisedMatrix:
     if dtype == torch.float16:
-        return QuantisedMatrix(weight.half(), None, height)
-    return QuantisedMatrix(*rounding.to_int8(weight), height)
+        column_scales = columns.scales_for_float16(weight)
+    else:  # the other matrices read states, whose units are alike in size
+        column_scales = columns.scales_for_int8(weight) if reads_input else None
+    if column_scales is not None:
+        weight = weight / column_scales
+    values, scales = (weight.half(), None) if dtype == torch.float16 else rounding.to_int8(weight)
+    return QuantisedMatrix(values, scales, height, column_scales)

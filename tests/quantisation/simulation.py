@@ -26,18 +26,17 @@ class _RoundedOperands(TorchFunctionMode):
     def __init__(self, layer, steps):
         super().__init__()
         matrices = [m for module in layer.modules() for m in quantised.held_by(module).values()]
-        self.steps, self.int8 = steps, [m.dequantize() for m in matrices if m.stored == torch.int8]
-
-    @staticmethod
-    def holds(weight):
-        return lambda matrix: torch.isin(weight, matrix).all()
+        self.steps, self.int8 = steps, [m for m in matrices if m.stored == torch.int8]
 
     def __torch_function__(self, function, types, args, kwargs=None):
-        if function is torch.nn.functional.linear and any(map(self.holds(args[1]), self.int8)):
-            x = args[0]
-            span = x.amax(-1, True).clamp(min=0) - x.amin(-1, True).clamp(max=0)
-            step = span / (self.steps - 0.01) + 1e-30
-            args = (x / step).round() * step, *args[1:]
+        for matrix in self.int8 if function is torch.nn.functional.linear else ():
+            if torch.isin(args[1], matrix.dequantize()).all():
+                scales = matrix.unpack().column_scales if matrix.has_column_scales else 1
+                x = args[0] * scales
+                span = x.amax(-1, True).clamp(min=0) - x.amin(-1, True).clamp(max=0)
+                step = span / (self.steps - 0.01) + 1e-30
+                args = (x / step).round() * step / scales, *args[1:]
+                break
         return function(*args, **(kwargs or {}))
 
 
@@ -80,6 +79,14 @@ def assert_as_simulated(layer, steps, *args, **kwargs):
     assert (results - expected).abs().median() < 1e-6
 
 
+def for_features(layer, sizes):
+    """The layer as training would leave it if its input features had these sizes."""
+    for name, parameter in layer.named_parameters():
+        if name.endswith(("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse", "W_x.weight")):
+            parameter.data /= sizes
+    return layer
+
+
 def check_every_cell(backend, dtype, steps):
     with running_on(backend):
         for new in LAYERS.values():
@@ -87,6 +94,10 @@ def check_every_cell(backend, dtype, steps):
                 layer = rnnfuse.quantize(new(width, hidden, bidirectional=True), dtype)
                 lengths = torch.arange(size) % 4 + 2
                 assert_as_simulated(layer, steps, torch.randn(5, size, width), lengths=lengths)
+        sizes = torch.logspace(-7, 7, 37)
+        layer = rnnfuse.quantize(for_features(LAYERS["gru"](37, 21), sizes), dtype)
+        assert layer.weight_ih_l0.has_column_scales
+        assert_as_simulated(layer, steps, torch.randn(5, 7, 37) * sizes)
 
 
 def check_extremes(backend):

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 import rnnfuse
 from rnnfuse.backends.cpu import CpuBackend, instruction_sets
 from rnnfuse.quantisation import rounding
-from tests.quantisation.simulation import error, flat, running_on
+from tests.quantisation.simulation import LAYERS, error, flat, for_features, running_on
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.int8, torch.float16])
 
@@ -106,10 +106,44 @@ def test_the_format_of_version_1():
     torch.testing.assert_close(result, torch.tensor([63.5 + 254, 15.75]), rtol=1e-4, atol=0)
 
 
+def test_the_format_of_version_2():
+    cell = rnnfuse.quantize(nn.RNNCell(2, 2, nonlinearity="relu", bias=False))
+    stored = {
+        "quantisation_version": torch.tensor(2),
+        "weight_ih_float16": torch.tensor([[1.5, 0], [-1, 2]], dtype=torch.float16),
+        "weight_ih_column_scales": torch.tensor([2.0**-30, 4.0]),
+        "weight_hh_int8": torch.tensor([[0, 127], [0, 0]], dtype=torch.int8),
+        "weight_hh_scales": torch.tensor([2.0, 0.0]),
+        "weight_hh_column_scales": torch.ones(2),
+    }
+    cell.load_state_dict(stored)
+    torch.testing.assert_close(cell.state_dict(), stored, rtol=0, atol=0)
+    result = cell(torch.tensor([2.0**30, 1.0]), torch.tensor([0.0, 1.0]))
+    torch.testing.assert_close(result, torch.tensor([1.5 + 254, 7.0]), rtol=1e-4, atol=0)
+
+
+@each_dtype
+def test_column_scales_come_and_go_with_the_file(dtype):
+    sizes = torch.logspace(0, 7, 17)
+    plain = rnnfuse.quantize(nn.GRU(17, 8), dtype)
+    scaled = rnnfuse.quantize(for_features(nn.GRU(17, 8), sizes), dtype)
+    for source, target, x in ((scaled, plain, X * sizes), (plain, scaled, X)):
+        loaded = copy.deepcopy(target)
+        loaded(x)  # what is prepared for its first weights must not outlast them
+        loaded.load_state_dict(torch.load(saved(source.state_dict()), weights_only=True))
+        loaded.load_state_dict({}, strict=False)
+        for other in (loaded, pickle.loads(pickle.dumps(source))):
+            assert torch.equal(flat(other(x)), flat(source(x)))
+            torch.testing.assert_close(other.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("quantisation_version", torch.tensor(2), "is 2, and this release of rnnfuse reads 1"),
+        ("quantisation_version", torch.tensor(3), "is 3, and this release of rnnfuse reads 1 to 2"),
+        ("quantisation_version", torch.tensor(2), "Missing key.*weight_ih_l0_column_scales"),
+        ("weight_ih_l0_column_scales", torch.tensor([0.0, 1.0]), "must be positive"),
+        ("weight_ih_l0_column_scales", torch.ones(3), r"of shape \[2\], got"),
         ("weight_hh_l0_int8", torch.zeros(9, 4, dtype=torch.int8), r"of shape \[9, 3\], got"),
         ("weight_hh_l0_int8", torch.zeros(9, 3), "must be a torch.int8 tensor"),
         ("weight_hh_l0_int8", torch.full((9, 3), -128, dtype=torch.int8), r"\[-127, 127\]"),
@@ -181,10 +215,6 @@ def test_bad_arguments():
         rnnfuse.quantize(nn.GRU(2, 3), torch.bfloat16)
     with pytest.warns(rnnfuse.NotConvertedWarning, match="no recurrent layer"):
         rnnfuse.quantize(nn.Linear(2, 3))
-    large = nn.GRU(2, 3)
-    large.weight_ih_l0.data[0, 0] = 1e5
-    with pytest.raises(ValueError, match=r"torch\.float16 cannot hold"):
-        rnnfuse.quantize(large, torch.float16)
 
 
 @pytest.mark.parametrize(
@@ -206,6 +236,58 @@ def test_features_of_very_different_sizes():
     assert error(rnnfuse.quantize(layer)(x), expected) < 0.005
 
 
+@each_dtype
+@pytest.mark.parametrize("exponents", [(7, 7), (-7, -7), (0, 7), (-25, 25)], ids=str)
+@pytest.mark.parametrize("width", [8, 70], ids=["narrow", "wide"])
+@pytest.mark.parametrize("cell", LAYERS)
+@torch.no_grad()
+def test_the_size_of_the_features_does_not_matter(cell, width, exponents, dtype, passes):
+    sizes, x = torch.logspace(*exponents, width), torch.randn(9, 3, width)
+    layer = LAYERS[cell](width, 33, bidirectional=True)
+    rescaled = for_features(copy.deepcopy(layer), sizes)
+    expected = layer(x)
+    passes.clear()
+    at_unit_size = error(rnnfuse.quantize(layer, dtype)(x), expected)
+    assert error(rnnfuse.quantize(rescaled, dtype)(x * sizes), expected) < 3 * at_unit_size
+    assert passes == [("cpu", "forward")] * 2
+
+
+@torch.no_grad()
+def test_a_later_matrix_keeps_its_small_weights_in_float16():
+    """A ReLU's output has no bound, so any matrix may read large values."""
+    layer = nn.RNN(8, 33, 2, nonlinearity="relu")
+    layer.weight_ih_l1.div_(1e7)
+    x = torch.randn(9, 3, 8) * 1e7
+    expected = layer(x)[0]
+    assert error(rnnfuse.quantize(layer, torch.float16)(x)[0], expected) < 1e-3
+
+
+@pytest.mark.parametrize("scaled", ["W_f", "W_i"])
+@torch.no_grad()
+def test_column_scales_do_not_reach_another_matrix_of_the_same_operand(scaled):
+    layer, x = rnnfuse.LSWMLayer(17, 17), X[:, None]
+    getattr(layer.cells[0], scaled).weight[:, :9] *= 1e-6
+    expected = layer(x)
+    assert error(rnnfuse.quantize(layer, torch.float16)(x), expected) < 1e-3
+
+
+@pytest.mark.parametrize("flaw", ["outlier", "sparse column", "unused columns"])
+@torch.no_grad()
+def test_uneven_weights_on_even_features(flaw):
+    layer, x = nn.GRU(64, 64), torch.randn(9, 3, 64)
+    if flaw == "outlier":
+        layer.weight_ih_l0[5, 5] = 10
+    elif flaw == "sparse column":
+        layer.weight_ih_l0[:, 5] = 0
+        layer.weight_ih_l0[5, 5] = 0.1
+    else:
+        layer.weight_ih_l0[:, :16] *= 1e-3
+        layer.weight_ih_l0[:, 16:32] = 0
+    expected = layer(x)
+    assert error(rnnfuse.quantize(layer)(x), expected) < 0.02
+    assert layer.weight_ih_l0.has_column_scales == (flaw == "unused columns")
+
+
 def test_tied_weights_stay_tied():
     model = nn.ModuleList([nn.GRUCell(20, 20), nn.GRUCell(20, 20)])
     model[1].weight_ih = model[0].weight_hh
@@ -213,10 +295,37 @@ def test_tied_weights_stay_tied():
     assert model[1].weight_ih is model[0].weight_hh
 
 
+@each_dtype
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_call_builds_no_graph(dtype, backend):
+    """A stream would otherwise keep a node for every call, through its state."""
+    model = rnnfuse.quantize(Everything(), dtype)
+    with rnnfuse.backend(backend):
+        layers, classified = model(X)
+        published = model.lswm(torch.tensor([[1, 2]]), return_state=True)
+    assert not flat((layers, published)).requires_grad
+    classified.sum().backward()  # what comes after the layers still trains
+    assert [name for name, p in model.named_parameters() if p.grad is not None] == [
+        "head.weight",
+        "head.bias",
+    ]
+
+
+def test_reset_parameters_is_refused_and_changes_nothing():
+    model = rnnfuse.quantize(Everything())
+    before = copy.deepcopy(model.state_dict())
+    for layer in (*model.layers, model.lswm):
+        with pytest.raises(RuntimeError, match="its weights cannot be reset"):
+            layer.reset_parameters()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_training_is_refused():
     model = rnnfuse.quantize(Everything())
-    layers, published = model(X)
-    for result in (*layers, published):
+    model.lswm.embedding.requires_grad_()
+    layers, published = model(X.clone().requires_grad_())
+    state = torch.zeros(1, 20, requires_grad=True)
+    for result in (*layers, published, model.layers[1](X, state)):
         with pytest.raises(RuntimeError, match="inference only, and has no gradient"):
             flat(result).sum().backward()
     with pytest.raises(RuntimeError, match="inference only, and this one is in training mode"):
@@ -246,7 +355,13 @@ def test_what_else_is_refused():
 @pytest.mark.parametrize("kind", [nn.GRU, rnnfuse.LSWMLayer])
 def test_torchscript_is_refused(kind):
     layer = rnnfuse.quantize(kind(17, 4))
-    for convert in (torch.jit.script, lambda module: torch.jit.trace(module, (X,))):
+
+    class Parent(torch.jit.ScriptModule):
+        def __init__(self, child):
+            super().__init__()
+            self.child = child
+
+    for convert in (torch.jit.script, lambda module: torch.jit.trace(module, (X,)), Parent):
         with pytest.raises(NotImplementedError, match="cannot be exported"):
             convert(layer)
 
