@@ -1,5 +1,6 @@
 import os
 import tempfile
+from functools import partial
 
 import pytest
 import torch
@@ -46,6 +47,14 @@ def poisoned():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def set_matmul_precision():
+    """Sets PyTorch's switch for this test. `monkeypatch` could not restore it."""
+    previous = torch.backends.cuda.matmul.fp32_precision
+    yield partial(setattr, torch.backends.cuda.matmul, "fp32_precision")
+    torch.backends.cuda.matmul.fp32_precision = previous
 
 
 @pytest.fixture

@@ -5,20 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-if not torch.cuda.is_available() or torch.version.hip:
-    pytest.skip("needs an NVIDIA GPU", allow_module_level=True)
-
 from rnnfuse.accuracy import Case
 from rnnfuse.backends import cuda
 from rnnfuse.backends.gpu.planner import PlannedBackend
 from rnnfuse.backends.gpu.recurrence import problem_of
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.layer import Needs
+from tests import simulated_gpu
 
+pytestmark = pytest.mark.gpu
+
+STEPS = 3 if simulated_gpu.is_active() else 41  # the emulator is slow
 CASES = [
-    Case("lstm", 41, 9, 72, torch.float16, directions=2, ragged="packed"),
-    Case("lswm", 41, 9, 200, torch.float16),
-    Case("gru", 41, 9, 600, torch.float16, ragged="lengths"),
+    Case("lstm", STEPS, 9, 72, torch.float16, directions=2, ragged="packed"),
+    Case("lswm", STEPS, 9, 200, torch.float16),
+    Case("gru", STEPS, 9, 600, torch.float16, ragged="lengths"),
 ]
 
 
@@ -87,11 +88,12 @@ def test_a_device_that_is_not_current():
         torch.testing.assert_close(train(one, *first), train(other, *second), check_device=False)
 
 
-@pytest.mark.skipif(torch.cuda.get_device_capability()[0] < 8, reason="needs TF32")
 @pytest.mark.parametrize("switch", ["ieee", "tf32"])
 @pytest.mark.parametrize("tf32", [False, True])
-def test_tf32_exactly_when_asked(monkeypatch, switch, tf32):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", switch)
+def test_tf32_exactly_when_asked(set_matmul_precision, switch, tf32):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs TF32")
+    set_matmul_precision(switch)
     a, b = torch.randn(2, 512, 512, generator=torch.Generator().manual_seed(0)).cuda()
     exact = a.double() @ b.double()
 

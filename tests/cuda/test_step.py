@@ -12,10 +12,12 @@ pytest.importorskip("cuda.bindings")
 from rnnfuse.accuracy import Case, check
 from rnnfuse.backends.cuda import driver
 from rnnfuse.backends.cuda.step import StepKernel
-from rnnfuse.backends.gpu.recurrence import problem_of
+from rnnfuse.backends.gpu.gradients import GradientLayout
+from rnnfuse.backends.gpu.recurrence import Columns, problem_of
 from rnnfuse.backends.gpu.sequence import KernelBackend
+from rnnfuse.backends.gpu.variables import Pass, recurrence_of
 from rnnfuse.cells import CELLS
-from rnnfuse.layer import Needs
+from rnnfuse.layer import Kind, Needs
 from tests.emulator import EmulatedDevice
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -130,3 +132,11 @@ def test_empty_batch(cell):
     gradients = backend.backward(layer, tape, grads, Needs())
     assert (results.sequences[0].shape, gradients.x.shape) == ((0, 8), (0, 4))
     assert all(not grad.any() for grad in gradients.parameters[1] if grad is not None)
+
+
+@pytest.mark.parametrize(("directions", "products"), [(1, 3), (2, 4)])
+def test_weights_gradients_share_products(directions, products):
+    kind = Kind.of(Case("lswm", 2, 1, 8, input_size=3, directions=directions).build()[0])
+    layout = GradientLayout(kind, Columns.of(kind.cell, sums_vectors=True))
+    recurrence = recurrence_of(kind, Pass(True, False, None, None, True, True))
+    assert len(layout.of_matrices(recurrence)) == products

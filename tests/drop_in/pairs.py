@@ -20,7 +20,7 @@ STATES = {"lstm": 2, "gru": 1, "lswm": 5}
 FUSED = {"lstm": rnnfuse.LSTM, "gru": rnnfuse.GRU, "lswm": rnnfuse.LSWMLayer}
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from torch")
 every_kind = pytest.mark.parametrize("kind", KINDS)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.gpu
 
 
 class PublishedCell(nn.Module):

@@ -19,8 +19,8 @@ variables hold a regular expression, which is searched for in the name whenever 
     SIMULATED_GPU_HANG    it never ends, so every wait for the device blocks, deaf to Ctrl-C
     SIMULATED_GPU_SLOW    it takes 1,000 ticks of the clock that events read, and not one
 
-That clock only counts work, so no time measured here means anything. `SIMULATED_GPU_ARCH` is the
-compute capability, 90 by default.
+That clock only counts work, so no time measured here means anything. The autotuner reads it for the
+host's time too. `SIMULATED_GPU_ARCH` is the compute capability, 90 by default.
 """
 
 import os

@@ -126,7 +126,7 @@ class Kernel:
         if self.name == "_assert_async":
             if not views["self"].item():
                 print(f"Assertion `{views.get('assert_msg', '')}` failed.", file=sys.stderr)
-                device.fault(work, device.ASSERT)
+                device.fault(work, device.CUDA_ERROR_ASSERT)
             return None
         is_random = torch.Tag.nondeterministic_seeded in self.operator.tags
         with _seeded_from(views.get("generator"), gpu) if is_random else nullcontext():

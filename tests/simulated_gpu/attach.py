@@ -21,6 +21,13 @@ def to_torch(torch):
     torch._C._cuda_sleep = lambda cycles: None  # a kernel that only takes time
 
 
+def to_benchmark(benchmark):
+    """The autotuner times little, and its host reads the device's clock, so its choices repeat."""
+    benchmark._MOST_TIMED_STEPS = benchmark._ENOUGH_TIMED_STEPS = 2
+    benchmark._REPEATS = 1
+    benchmark.perf_counter = bridge.native.simulated_seconds
+
+
 def to_cublas(cublas):
     """rnnfuse opens cuBLAS by name, which would pass the preloaded library by."""
     cublas._library = lambda: bridge.native

@@ -5,13 +5,13 @@ import os
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_int64
 
-native = ctypes.CDLL(os.environ["SIMULATED_GPU_LIBRARY"])
-native.simulated_dropout.restype = ctypes.c_float
+# Off the simulated GPU this is the program itself, so that skipped tests can still import this.
+native = ctypes.CDLL(os.environ.get("SIMULATED_GPU_LIBRARY"))
 
 # The function that serves each call that the library forwards. A test may replace one.
 handlers = {}
 
-_UNKNOWN_ERROR = 999
+CUDA_ERROR_UNKNOWN = 999
 
 
 class Refusal(Exception):
@@ -40,9 +40,11 @@ def _dispatch(name, words, count):
         return refusal.status
     except BaseException:  # no exception can cross the library, and ctypes would return any number
         traceback.print_exc()
-        return _UNKNOWN_ERROR
+        return CUDA_ERROR_UNKNOWN
     return 0
 
 
 def connect():
+    native.simulated_dropout.restype = ctypes.c_float
+    native.simulated_seconds.restype = ctypes.c_double
     native.simulated_connect(_dispatch)

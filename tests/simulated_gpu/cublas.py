@@ -9,16 +9,18 @@ from tests.simulated_gpu import device
 from tests.simulated_gpu.bridge import Refusal, native, serves
 
 # From library_types.h and cublas_api.h.
-DATA_TYPES = {
-    "CUDA_R_32F": (0, torch.float32),
-    "CUDA_R_64F": (1, torch.float64),
-    "CUDA_R_16F": (2, torch.float16),
-    "CUDA_R_16BF": (14, torch.bfloat16),
-}
+CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF = 0, 1, 2, 14
 CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F, CUBLAS_COMPUTE_32F_FAST_TF32 = 68, 70, 77
 CUBLAS_TF32_TENSOR_OP_MATH = 3
 CUBLAS_STATUS_INVALID_VALUE, CUBLAS_STATUS_EXECUTION_FAILED = 7, 13
 CUBLAS_STATUS_NOT_SUPPORTED = 15
+
+_DTYPES = {
+    CUDA_R_32F: torch.float32,
+    CUDA_R_64F: torch.float64,
+    CUDA_R_16F: torch.float16,
+    CUDA_R_16BF: torch.bfloat16,
+}
 
 
 class Gemm(NamedTuple):
@@ -41,7 +43,7 @@ class Matrices(NamedTuple):
 
     @property
     def dtype(self):
-        return dict(DATA_TYPES.values())[self.data_type]
+        return _DTYPES[self.data_type]
 
     @property
     def elements(self):

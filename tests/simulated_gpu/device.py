@@ -20,7 +20,7 @@ import torch
 from tests.simulated_gpu.bridge import Refusal, native, serves
 
 # The runtime and the driver share these numbers.
-INVALID_VALUE, INVALID_HANDLE, ILLEGAL_ADDRESS, ASSERT = 1, 400, 700, 710
+CUDA_ERROR_INVALID_HANDLE, CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_ASSERT = 400, 700, 710
 
 _SLOW_TICKS = 1000
 _MOST_ALLOCATIONS = 4096
@@ -53,7 +53,7 @@ def submit(name, stream, compute, details=None):
     """Runs `compute` now, or at each replay if the stream is capturing."""
     device = native.simulated_context_device()
     if native.simulated_stream_device(c_void_p(stream)) != device:
-        raise Refusal(INVALID_HANDLE)
+        raise Refusal(CUDA_ERROR_INVALID_HANDLE)
     number, status = next(_numbers), ctypes.c_int()
     _submitted[number] = Work(name, device, stream, details), compute
     error = native.simulated_submit(c_void_p(stream), c_int64(number))
@@ -73,7 +73,7 @@ def _run(number):
         _on_device_thread(compute)
     except Exception:
         traceback.print_exc()
-        fault(work, ILLEGAL_ADDRESS)
+        fault(work, CUDA_ERROR_ILLEGAL_ADDRESS)
 
 
 def begin(work):
@@ -83,7 +83,7 @@ def begin(work):
             seen.append(work)
     native.simulated_advance_clock(c_int64(_SLOW_TICKS if _is_planted("SLOW", work) else 1))
     if _is_planted("FAULT", work):
-        fault(work, ILLEGAL_ADDRESS)
+        fault(work, CUDA_ERROR_ILLEGAL_ADDRESS)
     elif _is_planted("HANG", work):
         native.simulated_hang()
     else:

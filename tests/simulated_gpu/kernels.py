@@ -10,7 +10,7 @@ from functools import partial
 from tests.simulated_gpu import device
 from tests.simulated_gpu.bridge import Refusal, native, serves
 
-_INVALID_IMAGE, _NOT_FOUND = 200, 500
+CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_INVALID_IMAGE, CUDA_ERROR_NOT_FOUND = 1, 200, 500
 
 _images = {}  # by address: (the image, which this keeps there, and its kernel)
 _seeds = itertools.count()
@@ -51,7 +51,7 @@ class CudaKernel:
 @serves("cuModuleLoadData")
 def _load(number, image):
     if image not in _images:
-        raise Refusal(_INVALID_IMAGE)
+        raise Refusal(CUDA_ERROR_INVALID_IMAGE)
     c_int64.from_address(number).value = image
 
 
@@ -59,7 +59,7 @@ def _load(number, image):
 def _find(image, name):
     _, kernel = _images[image]
     if ctypes.string_at(name).decode() != kernel.entry:
-        raise Refusal(_NOT_FOUND)
+        raise Refusal(CUDA_ERROR_NOT_FOUND)
 
 
 @serves("cuLaunchKernelEx")
@@ -96,4 +96,4 @@ def _report(_):
 
 def _require_device_memory(start, size):
     if size > device.bytes_from(start, native.simulated_context_device()):
-        raise Refusal(device.INVALID_VALUE)
+        raise Refusal(CUDA_ERROR_INVALID_VALUE)

@@ -1,5 +1,5 @@
-"""Runs the real launch path with no GPU: Triton compiles for a chosen target, and a stand-in for
-the driver records each launch instead of making it. Needs a process without TRITON_INTERPRET.
+"""Runs the real launch path with no GPU: Triton compiles for a chosen target, and each launch is
+recorded and not made. Needs a process on the simulated GPU, and without TRITON_INTERPRET.
 """
 
 import ctypes
@@ -7,14 +7,15 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from contextlib import ExitStack
-from types import SimpleNamespace
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from rnnfuse.accuracy.outcomes import moved
 from rnnfuse.backends.gpu.recurrence import problem_of
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.backends.triton import launch as launcher
@@ -22,7 +23,7 @@ from rnnfuse.backends.triton.kernel import TritonKernel
 from rnnfuse.backends.triton.target import Target
 from rnnfuse.backends.triton.tiling import tilings
 from rnnfuse.layer import Needs, contract
-from tests.cuda.fake_driver import FakeDriver
+from tests.simulated_gpu import device, kernels
 
 TARGETS = {
     "sm_80": Target("cuda", 80, 32, 108, 163 * 1024),
@@ -45,41 +46,32 @@ class Launch(NamedTuple):
     turn: int
 
 
-class RecordingNvidia(FakeDriver):
-    """Reads a launch's parameters as the kernel's PTX declares them."""
+class RecordedKernel:
+    """For the simulated driver. Reads a launch's parameters as the kernel's PTX declares them."""
 
-    def __init__(self, monkeypatch, target):
-        super().__init__(monkeypatch, target.arch)
-        self.launches, self.compiled, compile_for = [], {}, launcher.compile_for
+    name = "triton/compiled"
 
-        def remember(*arguments):
-            compiled = compile_for(*arguments)
-            self.compiled[compiled.kernel] = compiled
-            return compiled
+    def __init__(self, compiled):
+        self.compiled, self.entry = compiled, compiled.name
 
-        monkeypatch.setattr(launcher, "compile_for", remember)
-        launcher._load.cache_clear()
-
-    def cuModuleLoadData(self, image):
-        compiled = self.compiled[image]
-        self.programs[image] = SimpleNamespace(entry=compiled.name, compiled=compiled), 0
-        return super().cuModuleLoadData(image)
-
-    def bind(self, function, launch, parameters):
-        compiled = function.program.compiled
-        declared = re.findall(r"\.param \.[ub](32|64) [^,]*recurrence_param_", compiled.asm["ptx"])
+    def bind(self, parameters, launch, gpu, resident_blocks):
+        ptx = self.compiled.asm["ptx"]
+        declared = re.findall(r"\.param \.[ub](32|64) [^,]*recurrence_param_", ptx)
         words = [ctypes.c_int64.from_address(parameters[k]).value for k in range(len(declared))]
-        spans = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in self.thread.tensors]
         for bits, word in zip(declared, words, strict=True):
-            points = any(start <= word <= end for start, end in spans)
-            assert 0 <= word < 2**20 if bits == "32" else points or not word
-        assert launch.threads == int(re.search(r"\.reqntid (\d+)", compiled.asm["ptx"])[1])
-        binary = Binary(compiled.kernel, launch.shared_bytes, None)
-        return lambda: self.launches.append(Launch(binary, launch.grid, words[0]))
+            assert 0 <= word < 2**20 if bits == "32" else not word or device.bytes_from(word, gpu)
+        assert launch.threads == int(re.search(r"\.reqntid (\d+)", ptx)[1])
+        binary = Binary(self.compiled.kernel, launch.shared_bytes, None)
+        return lambda: triton.runtime.driver.active.launches.append(
+            Launch(binary, launch.grid, words[0])
+        )
 
 
 class NoTritonDriver:
     """As on a machine without the C compiler that Triton's own driver is built by."""
+
+    def __init__(self):
+        self.launches = []
 
     def __getattr__(self, name):
         raise AssertionError(f"Triton's driver was asked for {name}")
@@ -133,21 +125,34 @@ def _check_arguments(signature, arguments):
 def record(target_name, case, tier, pass_name, captured=False):
     """The launches of one pass of the first kernel of `tier` that is offered for `case`.
 
-    If `captured`, how many nodes it adds to a graph.
+    If `captured`, the pass is captured in a graph, and they are those of one replay.
     """
-    target, (layer, grads) = TARGETS[target_name], case.build()
+    target = TARGETS[target_name]
+    layer, grads = moved(*case.build(), "cuda" if target.nvidia else "cpu")
     tiling = next(tiling for tiling in tilings(problem_of(layer), target) if tiling.tier == tier)
     backend = KernelBackend(TritonKernel(tiling, target))
-    contract._prepared.cache_clear()  # its kernels were loaded by an earlier stand-in
-    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
-        driver = RecordingNvidia(patch, target) if target.nvidia else RecordingAmd(target)
-        triton.runtime.driver.set_active(NoTritonDriver() if target.nvidia else driver)
-        nodes = stack.enter_context(driver.user_capture()) if captured else []
-        if pass_name == "backward":
-            backend.backward(layer, backend.empty_tape(layer), grads, Needs(False, False))
-        else:
-            backend.forward(layer, pass_name == "forward")
-        return len(nodes) if captured else driver.launches
+    driver = NoTritonDriver() if target.nvidia else RecordingAmd(target)
+    triton.runtime.driver.set_active(driver)
+    contract._prepared.cache_clear()  # so that each pass loads its kernels
+    launcher._load.cache_clear()
+    load, graph = launcher._load, torch.cuda.CUDAGraph()
+
+    def register_and_load(gpu, compiled):
+        kernels.register(compiled.kernel, RecordedKernel(compiled))
+        return load(gpu, compiled)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launcher, "_load", register_and_load)
+        patch.setenv("SIMULATED_GPU_ARCH", str(target.arch if target.nvidia else 90))
+        with torch.cuda.graph(graph) if captured else nullcontext():
+            if pass_name == "backward":
+                backend.backward(layer, backend.empty_tape(layer), grads, Needs(False, False))
+            else:
+                backend.forward(layer, pass_name == "forward")
+    if captured:
+        assert not driver.launches
+        graph.replay()
+    return driver.launches
 
 
 def count_compilations():

@@ -14,6 +14,7 @@ pytest.importorskip("triton")
 from rnnfuse.accuracy import Case
 from rnnfuse.backends import triton as backend
 from rnnfuse.backends.triton import target as targets
+from tests.simulated_gpu import launcher
 from tests.triton_backend.offline import count_compilations, loop_instructions, record
 
 slow = pytest.mark.slow
@@ -23,10 +24,12 @@ OPTIONS = {"ragged": "packed", "resets": True, "dropout": True, "return_states":
 
 @pytest.fixture(scope="module")
 def compiling(tmp_path_factory):
-    """Calls a function in a process that has no interpreter and an empty cache."""
+    """Calls a function in a process that has the simulated GPU, no interpreter and no cache."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
+            for name, value in launcher.environment().items():
+                patch.setenv(name, value)
+            patch.delenv("TRITON_INTERPRET")
             patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
             pool.submit(int).result()
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
@@ -69,7 +72,7 @@ def test_new_length_or_batch_compiles_nothing(compiling, tier, hidden):
 
 def test_a_first_load_may_happen_during_a_capture(compiling):
     case = Case("gru", 3, 5, 16, FP16, input_size=1, ragged="packed", resets=True)
-    assert compiling(record, "sm_90", case, "resident", "inference", True) == 2
+    assert len(compiling(record, "sm_90", case, "resident", "inference", True)) == 1
 
 
 def test_a_driver_that_cannot_be_set_up_makes_triton_unavailable(monkeypatch):

@@ -32,6 +32,7 @@ int simulated_check_no_capture() { return check_no_capture(); }
 int simulated_context_device() { return context_device(); }
 void simulated_fault(int status) { immortal<Health>().fault = status; }
 void simulated_hang() { immortal<Health>().hung = true; }
+double simulated_seconds() { return immortal<Health>().ticks * kSecondsPerTick; }
 void simulated_advance_clock(long ticks) { immortal<Health>().ticks += ticks; }
 
 }  // extern "C"

@@ -16,6 +16,7 @@
 namespace simulated {
 
 constexpr int kMostDevices = 2;
+constexpr double kSecondsPerTick = 1e-5;
 
 // Autograd's threads may still call in while the process exits, so no state is ever destroyed.
 template <class State>

@@ -52,8 +52,6 @@ namespace {
 
 using Captures = std::set<std::shared_ptr<Capture>>;
 
-constexpr float kMillisecondsPerTick = 0.01f;
-
 thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 
 bool is_default(cudaStream_t stream) {
@@ -210,7 +208,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   if (!start->recorded || !end->recorded) return result(cudaErrorInvalidResourceHandle);
-  *milliseconds = (end->ticks - start->ticks) * kMillisecondsPerTick;
+  *milliseconds = (end->ticks - start->ticks) * kSecondsPerTick * 1e3;
   return poll_device();
 }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 # A module, and the function of `tests.simulated_gpu.attach` that is given it.
 ATTACHMENTS = {
     "torch": "to_torch",
+    "rnnfuse.backends.gpu.benchmark": "to_benchmark",
     "rnnfuse.backends.gpu.cublas": "to_cublas",
     "rnnfuse.backends.cuda.compiler": "to_cuda_compiler",
     "rnnfuse.backends.triton.launch": "to_triton_launcher",
