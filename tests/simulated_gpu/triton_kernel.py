@@ -18,7 +18,7 @@ _POINTEES = {
 }
 
 
-def compile_for_interpreter(gpu, target, warps, types, alignments, constants):
+def compile_for_interpreter(gpu, target, warps, types, alignments, constants, *options):
     """In the place of `rnnfuse.backends.triton.launch._compile`."""
     kernel = TritonKernel(types, dict(alignments), constants)
     kernels.register(kernel.image, kernel)
