@@ -5,19 +5,17 @@ What only an exporter needs is looked up when it is called: losing it cannot bre
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from importlib import import_module
 from itertools import accumulate
 from operator import attrgetter, mul
-from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
@@ -187,59 +185,173 @@ def may_break_graph() -> bool:
     return translator is not None and not (translator.one_graph or translator.export)
 
 
-# Recording a step.
-
-without_torch_function = torch._C.DisableTorchFunction
-
-
-class DispatchMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or its first use would take two seconds to import it
-
-
-def read_schema(operator: Any) -> tuple[str, list[int]]:
-    """Its name, and the places of the arguments that it writes to."""
-    aliases = [argument.alias_info for argument in operator._schema.arguments]
-    written = [k for k, alias in enumerate(aliases) if alias is not None and alias.is_write]
-    return operator.overloadpacket.__name__, written
-
-
-def is_composite(operator: Any) -> bool:
-    """Whether autograd sees the operators that it consists of, and not itself."""
-    known = torch._C._dispatch_has_kernel(operator.name())
-    return known and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE)
-
-
-def decomposition(operator: Any) -> Callable[..., Any] | None:
-    return import_module("torch._decomp").decomposition_table.get(operator)
-
-
-def out_of_place(operator: Any) -> Any:
-    """The overload that takes the same arguments and writes to none, if there is one."""
-    packet = getattr(torch.ops.aten, operator.overloadpacket.__name__.removesuffix("_"), None)
-    names = [(a.name, a.type, a.default_value) for a in operator._schema.arguments]
-    for name in packet.overloads() if packet else ():
-        overload = getattr(packet, name)
-        if [(a.name, a.type, a.default_value) for a in overload._schema.arguments] == names:
-            return overload
-    return None
-
-
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def is_call_with_hooks(code: CodeType) -> bool:
-    """Whether this is what calls a module that has hooks."""
-    return any(code is constant for constant in nn.Module._call_impl.__code__.co_consts)
+def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
+    """A checkpoint must not count what is saved at a first call only."""
+    if not has_saved_tensor_hooks():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-is_outside_function = torch._C._is_fwd_grad_enabled  # false in one's forward, and in inference mode
+# Capturing a step.
 
 
-def function_of(context: Any) -> type[torch.autograd.Function] | None:
-    return getattr(type(context), "_forward_cls", None)
+def run_only(function: Function) -> Function:
+    """Runs what Dynamo has compiled for this function if its guards match, and compiles nothing."""
+    return import_module("torch._dynamo").run(function)
+
+
+@contextmanager
+def dynamo_settings(recompile_limit: int) -> Iterator[None]:
+    """Those that a step is captured with, whatever the user's are."""
+    dynamo, shapes = map(import_module, ("torch._dynamo", "torch.fx.experimental._config"))
+    settings = {
+        "recompile_limit": recompile_limit,
+        "allow_rnn": True,
+        "capture_scalar_outputs": True,
+        "force_nn_module_property_static_shapes": False,  # a buffer may have the batch's size
+        # By default, Dynamo's guards miss a new hook, a new default argument, and a weight that has
+        # been frozen or converted in place.
+        "skip_nnmodule_hook_guards": False,
+        "skip_guards_on_constant_func_defaults": False,
+        "assume_dunder_attributes_remain_unchanged": False,
+        "skip_tensor_guards_with_matching_dict_tags": False,
+        "use_recursive_dict_tags_for_guards": False,
+        "specialize_float": False,
+        "trace_numpy": True,  # or a write to an array would happen during the capture
+        "use_numpy_random_stream": True,  # or NumPy's random numbers would become PyTorch's
+        "suppress_errors": False,
+        "reorderable_logging_functions": set(),
+    }
+    _let_gru_cells_be_traced()
+    # A process's first `torch.compile` turns this off for good. Here it is put back, and the
+    # user's own first `torch.compile` is left to turn it off.
+    distribution, patch = torch.distributions.Distribution, dynamo.eval_frame.TorchPatcher.patch
+    if not patch.cache_info().currsize:
+        validates = distribution._validate_args
+        patch()
+        distribution.set_default_validate_args(validates)
+        is_first = True
+    else:
+        is_first = False
+    try:
+        with dynamo.config.patch(settings), shapes.patch(use_duck_shape=False):
+            yield
+    finally:
+        if is_first:
+            patch.cache_clear()
+
+
+@cache
+def _let_gru_cells_be_traced() -> torch.library.Library:
+    """On a GPU, `nn.GRUCell` comes to an operator that has no kernel for fake tensors."""
+
+    def results(from_x: Tensor, from_h: Tensor, h: Tensor, *biases: Any) -> tuple[Tensor, Tensor]:
+        return h.new_empty(h.shape), h.new_empty(h.shape[0], 5 * h.shape[1])
+
+    library = torch.library.Library("aten", "IMPL", "Meta")
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
+        library.impl("_thnn_fused_gru_cell", results)
+    return library
+
+
+class SideEffect(NamedTuple):
+    action: str
+    stack: list[tuple[str, int]]  # of files and lines, where Dynamo has kept it
+
+
+def side_effects() -> Iterator[SideEffect]:
+    """In a Dynamo backend: what the function does besides running its graph."""
+    output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output
+    effects = output.side_effects
+    for variable in effects._get_modified_vars():
+        is_in_graph = variable.is_tensor() and not effects.store_attr_mutations.get(variable)
+        if "Existing" in type(variable.mutation_type).__name__ and not is_in_graph:
+            frames = (effects.mutation_user_stacks.get(variable) or [[]])[0]
+            stack = [(frame.filename, frame.lineno) for frame in frames]
+            yield SideEffect("changes a variable or an object outside the step", stack)
+    if output.random_calls:
+        yield SideEffect("draws a random number in Python", [])
+    if effects.tensor_hooks or output.backward_state:
+        yield SideEffect("registers a hook, or calls a module that has one", [])
+
+
+def globals_read_by_backward() -> dict[str, Callable[[], Any]]:
+    """In a Dynamo backend: a getter for each global number that a Function's backward has read."""
+    output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output
+    getters = {}
+    for guard in output.guards:
+        in_backward = any(frame.name == "backward" for frame in guard.user_stack or ())
+        if in_backward and guard.name.startswith("G["):
+            code = compile(guard.name, "<guard>", "eval")
+            getters[guard.name] = partial(eval, code, {"G": output.global_scope})
+    return {name: get for name, get in getters.items() if type(get()) in (bool, int, float, str)}
+
+
+def mark_python_floats(module: Any) -> None:
+    """In a Dynamo backend: notes which placeholders are Python floats, passed as tensors."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        node.meta["is_python_float"] = node.meta["grapharg"].pass_arg_as_tensor
+
+
+@cache
+def fake_tensors() -> Any:
+    """The mode in which tensors have shapes and no values."""
+    return import_module("torch._subclasses").FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Steps out of a trace."""
+    return import_module("torch.utils._python_dispatch")._disable_current_modes()
+
+
+def functional_graph(function: Callable[..., Any], examples: Sequence[Tensor]) -> Any:
+    """AOTAutograd's graph of ATen operators for a function of fake tensors."""
+    aot = import_module("torch._functorch.aot_autograd")
+    modules = []
+
+    def keep(module: Any, _: Any) -> Any:
+        modules.append(module)
+        raise _Traced
+
+    with suppress(_Traced):
+        aot.aot_function(function, keep, keep_inference_input_mutations=True)(*examples)
+    return modules[0]
+
+
+class _Traced(Exception):
+    """Stops AOTAutograd once it has a graph."""
+
+
+@contextmanager
+def restoring_autocast() -> Iterator[None]:
+    """A graph that enters autocast and then raises would leave it on."""
+    with torch._C._PreserveDispatchKeyGuard():
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # or a weight's cast would be traced only once
+        try:
+            yield
+        finally:
+            torch.set_autocast_cache_enabled(cached)
+
+
+def operator_name(operator: Any) -> str:
+    return getattr(operator, "overloadpacket", operator).__name__
+
+
+def writes_to_arguments(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def cast_operator() -> Any:
+    return torch.ops.aten._to_copy.default
+
+
+def decomposition(operator: Any) -> Callable[..., Any] | None:
+    return import_module("torch._decomp").decomposition_table.get(operator)
 
 
 # Tensors.
@@ -484,8 +596,15 @@ def trace(function: Callable[..., Any], example: tuple[Any, ...]) -> Any:
     return import_module("torch.jit._trace").trace(function, example, check_trace=False)
 
 
+def allowing_stock_layers() -> AbstractContextManager[Any]:
+    """Lets Dynamo capture `nn.LSTM` and its kin."""
+    return import_module("torch._dynamo").config.patch(allow_rnn=True)
+
+
 def scan_function() -> Callable[..., Any]:
-    return import_module("torch._higher_order_ops.scan").scan
+    from torch._higher_order_ops.scan import scan  # Dynamo can trace this kind of import
+
+    return scan
 
 
 def scan_operator() -> Callable[..., Any]:

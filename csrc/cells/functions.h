@@ -14,6 +14,7 @@ namespace rnnfuse {
 #define RNNFUSE_FUNCTION(name) RNNFUSE_LANEWISE(name, lane::name(lanes...))
 
 RNNFUSE_LANEWISE(div, (... / lanes))
+RNNFUSE_FUNCTION(mul)
 RNNFUSE_FUNCTION(sqrt)
 RNNFUSE_FUNCTION(exp)
 RNNFUSE_FUNCTION(expm1)

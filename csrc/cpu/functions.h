@@ -39,6 +39,20 @@ RNNFUSE_EACH(library_sin, __builtin_sin)
 RNNFUSE_EACH(library_cos, __builtin_cos)
 #undef RNNFUSE_EACH
 
+// Rounded as PyTorch rounds it. Fused with a following sum, a * a - a * a would not be zero.
+template <class V>
+RNNFUSE_INLINE V mul(V a, V b) {
+  V product = a * b;
+#if defined(__x86_64__)
+  asm("" : "+v"(product));
+#elif defined(__aarch64__)
+  asm("" : "+w"(product));
+#else
+  asm("" : "+m"(product));
+#endif
+  return product;
+}
+
 // From the constant term up.
 template <class V, class... Rest>
 RNNFUSE_INLINE V polynomial(V x, double first, Rest... rest) {

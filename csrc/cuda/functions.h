@@ -5,6 +5,18 @@
 
 namespace rnnfuse::lane {
 
+// Rounded as PyTorch rounds it. Fused with a following sum, a * a - a * a would not be zero.
+#ifdef __CUDA_ARCH__
+RNNFUSE_INLINE float mul(float a, float b) { return __fmul_rn(a, b); }
+RNNFUSE_INLINE double mul(double a, double b) { return __dmul_rn(a, b); }
+#else
+template <class T>
+RNNFUSE_INLINE T mul(T a, T b) {
+  volatile T product = a * b;
+  return product;
+}
+#endif
+
 #define RNNFUSE_LIBRARY(name, function)                \
   template <class... Rest>                             \
   RNNFUSE_INLINE float name(float x, Rest... rest) {   \

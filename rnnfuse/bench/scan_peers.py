@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from rnnfuse import torch_private
 from rnnfuse.bench.job import Call
 from rnnfuse.bench.peers import Absent
-from rnnfuse.scan.graph import Node, Unfusable, Varies, ancestry, substitute
-from rnnfuse.scan.trace import trace
+from rnnfuse.scan.capture.aten import trace_alone
+from rnnfuse.scan.graph import Node, Varies, ancestry, substitute
+from rnnfuse.scan.unfusable import Unfusable
 from rnnfuse.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 
@@ -88,18 +89,24 @@ def jax_scan(job: ScanJob) -> Call:
         tree_leaves(job.init),
         tree_leaves(first),
     )
-    sources = [(t, Node.source("", t, Varies.NEVER, False)) for group in groups for t in group]
-    with torch.no_grad():
-        try:
-            results = trace(lambda *_: tree_leaves(job.step(job.init, first)), sources, None)
-        except Unfusable as error:
-            raise Absent(f"cannot be given this step: {error}") from None
+    sources = [Node.source("", t, Varies.NEVER, False) for group in groups for t in group]
+    names = [name for name, _ in (*job.step.named_parameters(), *job.step.named_buffers())]
+
+    def flat_step(*tensors: Tensor) -> list[Tensor]:
+        arguments = tree_unflatten(tensors[len(names) :], tree_flatten((job.init, first))[1])
+        weights = dict(zip(names, tensors, strict=False))
+        return tree_leaves(torch.func.functional_call(job.step, weights, arguments))
+
+    try:
+        results: Any = trace_alone(flat_step, sources).results
+    except Unfusable as error:
+        raise Absent(f"cannot be given this step: {error}") from None
     table = _jax_operators(jax)
 
     def outputs(parameters: Any, buffers: Any, init: Any, xs: Any) -> Any:
         def step(state: Any, x: Any) -> Any:
             given = *parameters, *buffers, *state, *x
-            known = {node: array for (_, node), array in zip(sources, given, strict=True)}
+            known = dict(zip(sources, given, strict=True))
             for node in ancestry(results, known):
                 if node.name not in table:
                     raise Absent(f"cannot be given `{node.name}`")

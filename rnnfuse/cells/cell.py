@@ -47,9 +47,6 @@ class Generated(NamedTuple):
     cpp: str  # defines `rnnfuse::Generated`
     triton: str  # defines `forward` and `backward`
     frozen: frozenset[str]  # the parameters whose gradients mean nothing
-    # The calls in progress, each as a function that gives its `Layer`. Random numbers might lie
-    # outside of what the step is defined for, so a kernel's first use is checked on these.
-    samples: list[Callable[[], Any]]
 
 
 class OnnxNode(NamedTuple):

@@ -23,6 +23,10 @@ reader = _cpu.TensorReader(PLAIN_TYPES, is_zero_tensor, QuantisedMatrix)
 describe = reader.describer()
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def readable(tensors: Sequence[Any], per_step: int = 0) -> list[Any]:
     """Described tensors whose memory holds their values, contiguously.
 

@@ -56,7 +56,7 @@ def run(
     steps, reason = [_step(cell, cell_kind) for cell in cells], _reason(module, *found)
     reported = set() if torch.compiler.is_compiling() else _reported.setdefault(module, set())
     given = input, state, steps, sizes, lengths, resets
-    fuse = partial(layers.run, reason=reason, reported=reported, recompute=options.recompute)
+    fuse = partial(layers.run, reason=reason, recompute=options.recompute)
     ordinary = is_plain_mode() and options.returns != "step" and "hook" not in found[1]
     return detour.run_steps(_CALLED, options, *given, reason, reported, fuse if ordinary else None)
 

@@ -1,6 +1,7 @@
 """What a caller passes to `scan`, and what a step returns, checked and flattened."""
 
-from functools import cached_property
+import copy
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,111 +11,195 @@ from rnnfuse.calls.inputs import Lengths, read_lengths
 from rnnfuse.layer.checks import describe
 from rnnfuse.torch_private import tree_flatten, tree_unflatten
 
+Leaf = Tensor | float | None
+_NUMBERS = (bool, int, float)
+
 
 class Nest:
-    """The tensors in a nest, which may also hold `None`."""
+    """A tensor, or tuples, lists and dicts of them. It may also hold `None` and Python numbers."""
 
     def __init__(self, nest: Any, what: str) -> None:
-        self._leaves: list[Any]
-        self.spec: Any
-        self._leaves, self.spec = ([nest], None) if isinstance(nest, Tensor) else tree_flatten(nest)
-        self.tensors: list[Tensor] = [leaf for leaf in self._leaves if leaf is not None]
-        for leaf in self.tensors:
-            if not isinstance(leaf, Tensor):
-                raise TypeError(f"{what} must be a tensor or a nest of them, got {describe(leaf)}")
+        self.leaves: list[Leaf]
+        self.spec: Any  # `Tensor`, `tuple` for a flat one, or else a pytree's
+        if isinstance(nest, Tensor):
+            self.leaves, self.spec = [nest], Tensor
+        elif type(nest) is tuple and all(isinstance(leaf, Tensor) for leaf in nest):
+            self.leaves, self.spec = list(nest), tuple
+        else:
+            self.leaves, self.spec = tree_flatten(nest)
+            for leaf in self.leaves:
+                if not (leaf is None or isinstance(leaf, (Tensor, *_NUMBERS))):
+                    raise TypeError(
+                        f"{what} must be a tensor or a nest of them, got {describe(leaf)}"
+                    )
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
-    def holding(self, tensors: list[Tensor]) -> Any:
-        if self.spec is None:
+    @property
+    def structure(self) -> Hashable:
+        if self.spec is Tensor or self.spec is tuple:
+            return self.spec, len(self.leaves)
+        return repr(self.spec), *[leaf is None for leaf in self.leaves]
+
+    @property
+    def has_numbers(self) -> bool:
+        return any(isinstance(leaf, _NUMBERS) for leaf in self.leaves)
+
+    def holding(self, tensors: Sequence[Tensor]) -> Any:
+        """A nest like this one, with other tensors in it."""
+        if self.spec is Tensor:
             return tensors[0]
+        if self.spec is tuple:
+            return tuple(tensors)
         given = iter(tensors)
-        return tree_unflatten(
-            [leaf if leaf is None else next(given) for leaf in self._leaves], self.spec
-        )
+        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        return tree_unflatten(leaves, self.spec)
 
-    def matching(self, nest: Any, what: str, like: str) -> list[Tensor]:
-        """The tensors of another nest, which must have the structure and shapes of this one."""
-        try:
-            leaves = [nest] if self.spec is None else self.spec.flatten_up_to(nest)
-        except ValueError as error:
-            raise ValueError(f"{what} must have the structure of {like}: {error}") from None
-        for leaf, ours in zip(leaves, self._leaves, strict=True):
-            fits = isinstance(leaf, Tensor) and ours is not None and leaf.shape == ours.shape
-            if not (fits or leaf is ours):
-                raise ValueError(f"{what} has {describe(leaf)} where {like} has {describe(ours)}")
-        return [leaf for leaf in leaves if leaf is not None]
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Nest":
+        return Nest(self.holding(tensors), "a nest")
+
+    def matched(self, nest: Any, what: str, like: str) -> list[Any]:
+        """What another nest has at each of this one's leaves. Tensors must keep their shapes."""
+        if self.spec is Tensor:
+            parts = [nest]
+        elif self.spec is tuple and type(nest) in (tuple, list) and len(nest) == len(self.leaves):
+            parts = list(nest)
+        else:
+            spec = tree_flatten(tuple(self.leaves))[1] if self.spec is tuple else self.spec
+            try:
+                parts = spec.flatten_up_to(nest)
+            except ValueError as error:
+                raise ValueError(f"{what} must have the structure of {like}: {error}") from None
+        for part, leaf in zip(parts, self.leaves):  # noqa: B905 (equal, and this is in the loop)
+            if isinstance(leaf, Tensor) and (
+                not isinstance(part, Tensor) or part.shape != leaf.shape
+            ):
+                raise ValueError(f"{what} has {describe(part)} where {like} has {describe(leaf)}")
+        return parts
+
+    def following(self, state: Any) -> "Nest":
+        """The state after this one. A number or `None` may have turned into anything."""
+        parts = self.matched(state, "the step's new state", "init")
+        if len(self.tensors) < len(self.leaves):
+            return Nest(tree_unflatten(parts, self.spec), "the step's new state")
+        following = Nest.__new__(Nest)
+        following.spec, following.leaves, following.tensors = self.spec, parts, parts
+        return following
+
+
+def split_result(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(f"the step must return a pair (state, output), got {describe(result)}")
+    return result[0], result[1]
 
 
 class Arguments:
-    """`inputs` have time first, whatever the caller's order."""
+    """One call. `inputs` are the tensors of `xs` with time first, whatever the caller's order."""
 
     def __init__(
-        self, init: Any, xs: Any, reverse: bool, batch_first: bool, lengths: Lengths | None
+        self,
+        init: Any,
+        xs: Any,
+        *,
+        reverse: bool = False,
+        dim: int = 0,
+        length: int | None = None,
+        lengths: Lengths | None = None,
     ) -> None:
         self.init, self.xs = Nest(init, "init"), Nest(xs, "xs")
-        self.reverse, self.batch_first = reverse, batch_first
-        state, inputs = self.init.tensors, self.xs.tensors
-        if not state or not inputs:
-            raise ValueError(f"{'xs' if state else 'init'} must hold at least one tensor")
-        if any(not part.dim() or part.shape[0] != state[0].shape[0] for part in state):
-            raise ValueError(f"each tensor of init must be [batch, ...], got {_shapes(state)}")
-        self.inputs = [x.transpose(0, 1) if batch_first and x.dim() > 1 else x for x in inputs]
-        self.size, self.device = state[0].shape[0], state[0].device
-        self.steps = self.inputs[0].shape[0] if inputs[0].dim() else 0
+        self.reverse, self.dim = reverse, dim
+        inputs = self.xs.tensors
+        self.inputs = [_time_first(x, dim) for x in inputs] if dim else inputs
+        self.steps = self._read_steps(length)
+        tensors = self.init.tensors or inputs
+        self.device = tensors[0].device if tensors else torch.get_default_device()
+        if self.device.type == "cpu" and len(tensors) > 1 and not tensors[0].dim():
+            self.device = max(tensors, key=Tensor.dim).device  # a counter may stay on the CPU
+        self.lengths = None if lengths is None else self._read_lengths(lengths)
+
+    def _read_steps(self, length: int | None) -> int:
+        if len(self.inputs) < len(self.xs.leaves) and self.xs.has_numbers:
+            raise TypeError("xs must be a tensor or a nest of them, got a Python number")
+        if length is not None:
+            if isinstance(length, bool) or not isinstance(length, (int, torch.SymInt, Tensor)):
+                raise TypeError(f"length must be an integer, got {describe(length)}")
+            if length < 0:
+                raise ValueError(f"length must not be negative, got {length}")
+        elif not self.inputs:
+            raise ValueError("xs holds no tensor, so pass the number of steps as `length=`")
+        steps = length
         for x in self.inputs:
-            if x.shape[:2] not in ((self.steps, self.size), (self.steps, 1), (self.steps,)):
-                layout = "[batch, time, ...]" if batch_first else "[time, batch, ...]"
+            if not x.dim() or (steps is not None and x.shape[0] != steps):
+                asked = "" if length is None else f" of length={length}"
                 raise ValueError(
-                    f"each tensor of xs must be {layout} or [time], with one length of time and "
-                    f"init's batch of {self.size}, got {_shapes(inputs)}"
+                    f"each tensor of xs must have one length of time{asked} at dim={self.dim}, "
+                    f"got {_shapes(self.xs.tensors)}"
                 )
-        if self.steps == 0:
-            raise ValueError("the sequence length must be larger than 0")
-        self.lengths = None
-        if lengths is not None:
-            self.lengths = read_lengths(lengths, self.steps, self.size, self.device)
+            steps = x.shape[0]
+        assert steps is not None
+        return steps
 
-    def resized(self, steps: int) -> "Arguments":
-        """Like these, cut or repeated to another length, and apart from their graph."""
+    def _read_lengths(self, lengths: Lengths) -> Tensor:
+        batched = [part for part in self.init.tensors if part.dim()]
+        if not batched or any(part.shape[0] != batched[0].shape[0] for part in batched):
+            raise ValueError(
+                "with lengths, each tensor of init must be [batch, ...] or a scalar, "
+                f"got {_shapes(self.init.tensors)}"
+            )
+        size = batched[0].shape[0]
+        if any(x.dim() > 1 and x.shape[1] != size and x.shape[1] != 1 for x in self.inputs):
+            raise ValueError(
+                f"with lengths, each step of xs must be a scalar or have init's batch of {size} "
+                f"first, got {_shapes(self.xs.tensors)} with time at dim={self.dim}"
+            )
+        return read_lengths(lengths, self.steps, size, self.device)
 
-        def leaf(tensor: Tensor) -> Tensor:
-            return tensor.detach().requires_grad_(tensor.requires_grad)
+    def flattened(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> "Arguments":
+        """This call for a step whose state and input are tuples of these tensors."""
+        other = copy.copy(self)
+        other.init, other.xs = Nest(tuple(states), "init"), Nest(tuple(inputs), "xs")
+        other.inputs = list(inputs)
+        return other
 
-        times = torch.arange(steps, device="cpu") % self.steps
-        xs = self.xs.holding([leaf(self.filled(x, slice(None))[times]) for x in self.inputs])
-        lengths = None if self.lengths is None else self.lengths * steps // self.steps
-        init = self.init.holding(list(map(leaf, self.init.tensors)))
-        return Arguments(init, xs, self.reverse, False, lengths)
+    def window(self, init: Nest, times: slice) -> "Arguments":
+        """This call over some of its times, from another state."""
+        other = copy.copy(self)
+        other.init, other.steps = init, times.stop - times.start
+        other.inputs = [x[times] for x in self.inputs]
+        if self.lengths is not None:
+            other.lengths = (self.lengths - times.start).clamp(0, other.steps)
+        return other
 
-    @cached_property
+    @property
     def active(self) -> Tensor:
         """Booleans `[time, batch]`, if there are lengths."""
-        return torch.arange(self.steps, device=self.device)[:, None] < self.lengths  # type: ignore
+        assert self.lengths is not None
+        return torch.arange(self.steps, device=self.device)[:, None] < self.lengths
 
-    def filled(self, sequence: Tensor, times: slice, whole: bool = True) -> Tensor:
-        """These times of a sequence, with a real step's values in its padding. Unless `whole`, it
-        holds only those times.
+    def filled(self, sequence: Tensor) -> Tensor:
+        """The sequence with a real step's values in its padding.
 
         Zeros would not do: what a step makes of them may be infinite, and reach a gradient as NaN.
         """
-        part = sequence[times] if whole else sequence
-        if self.lengths is None or sequence.shape[1:2] != (self.size,) or not self.size:
-            return part
-        real = sequence[0].detach().index_select(0, self.lengths.argmax()[None])
-        real = real.masked_fill(self.lengths.max() == 0, 1)
-        return torch.where(along(self.active[times], part), part, real)
+        lengths = self.lengths
+        if lengths is None or sequence.shape[1:2] != lengths.shape or not sequence.numel():
+            return sequence
+        real = sequence[0].detach().index_select(0, lengths.argmax()[None])
+        real = real.masked_fill(lengths.max() == 0, 1)
+        return torch.where(along(self.active, sequence), sequence, real)
 
-    def masked(self, output: Tensor, times: slice) -> Tensor:
+    def masked(self, output: Tensor) -> Tensor:
+        """The output with zeros in its padding."""
         if self.lengths is None:
             return output
-        if output.shape[1:2] != (self.size,):
+        if output.shape[1:2] != self.lengths.shape:
             shape = list(output.shape[1:])
             raise ValueError(f"with lengths, each output must be [batch, ...], got {shape}")
-        return output.masked_fill(~along(self.active[times], output), 0)
+        return output.masked_fill(~along(self.active, output), 0)
 
-    def results(self, state: list[Tensor], ys: Nest, outputs: list[Tensor]) -> tuple[Any, Any]:
-        if self.batch_first:
-            outputs = [y.transpose(0, 1) if y.dim() > 1 else y for y in outputs]
-        return self.init.holding(state), ys.holding(outputs)
+
+def time_at(output: Tensor, dim: int) -> Tensor:
+    """From time first to the caller's order. An output with too few axes has time last."""
+    return output.movedim(0, max(min(dim, output.dim() - 1), -output.dim()))
 
 
 def along(mask: Tensor, like: Tensor) -> Tensor:
@@ -122,5 +207,13 @@ def along(mask: Tensor, like: Tensor) -> Tensor:
     return mask.reshape(*mask.shape, *[1] * (like.dim() - mask.dim()))
 
 
+def _time_first(x: Tensor, dim: int) -> Tensor:
+    if x.dim() <= 1:  # one number for each time
+        return x
+    if not -x.dim() <= dim < x.dim():
+        raise ValueError(f"dim={dim} is out of range for xs, which has {describe(x)}")
+    return x.movedim(dim, 0)
+
+
 def _shapes(tensors: list[Tensor]) -> str:
-    return ", ".join(str(list(tensor.shape)) for tensor in tensors)
+    return ", ".join(str(list(tensor.shape)) for tensor in tensors) or "no tensor"

@@ -10,28 +10,22 @@ from rnnfuse.backends import selection
 from rnnfuse.layer import Layer, Results
 from rnnfuse.layer.batch import send
 from rnnfuse.layer.values import autocast_dtype
-from rnnfuse.scan import programs
 from rnnfuse.scan.arguments import Arguments
-from rnnfuse.scan.loop import Loop
+from rnnfuse.scan.runtime import dispatch
 
 
 def run(
     layer: Layer,
     in_a_loop: Callable[[Layer], Results],
     reason: str,
-    reported: set[str],
     recompute: bool,
 ) -> Results:
     """The `reason` is why the layer is not a built-in one."""
     batch, dtype = layer.batch, layer.x.dtype
-    wanted = selection.current.forced != selection.REFERENCE and batch.size > 0
-    if not (wanted and programs.is_worth_fusing(batch.steps)):
+    current = selection.current
+    is_short = batch.steps < dispatch.FEWEST_STEPS and not (current.forced or current.stand_in)
+    if current.forced == selection.REFERENCE or batch.size == 0 or is_short:
         return in_a_loop(layer)
-
-    def refused(why: str, example: Tensor) -> None:
-        if stand_in := selection.current.stand_in:
-            stand_in.note(f"{layer.cell.name}: the eager loop ({reason}; {why})")
-        selection.drop_to_loop(f"{reason} unless it can be fused, and {why}", example, reported)
 
     x, active = batch.pad(layer.x), batch.active()
     lengths = None if active is None else send(active.sum(0), x.device)
@@ -41,10 +35,10 @@ def run(
         state = [part[direction] for part in layer.initial]
         state = state if autocast_dtype(x) else [part.to(dtype) for part in state]
         xs = x, None if restarts is None else restarts[..., direction, None]
-        given = Arguments(state, xs, layer.reverse != (direction == 1), False, lengths)
-        final, ys = programs.run(Loop(_step(layer, direction), given), recompute, refused)
-        sequences.append(ys)
-        finals.append(final)
+        given = Arguments(state, xs, reverse=layer.reverse != (direction == 1), lengths=lengths)
+        scanned = dispatch.run(_step(layer, direction), given, recompute, context=f"{reason}. ")
+        sequences.append(scanned.outputs)
+        finals.append(scanned.final)
     return Results(
         [batch.unpad(torch.cat(both, -1)).to(dtype) for both in zip(*sequences, strict=True)],
         [torch.stack(both).to(layer.initial[0].dtype) for both in zip(*finals, strict=True)],
@@ -52,15 +46,17 @@ def run(
 
 
 def _step(layer: Layer, direction: int) -> Callable[[Any, Any], Any]:
+    function: Any
     (function,), returned = layer.parameters[direction], len(layer.sequence_widths)
+    defaults = layer.cell.initial
     keep = None if layer.keep is None else layer.keep[direction].to(layer.x.dtype)
 
     def step(state: list[Tensor], given: tuple[Tensor, Tensor | None]) -> Any:
         x, fresh = given
         if fresh is not None:
-            pairs = zip(state, layer.cell.initial, strict=True)
+            pairs = zip(state, defaults, strict=True)
             state = [part.masked_fill(fresh, value) for part, value in pairs]
-        state = list(layer.cell.recur(x, state, function, keep))
+        state = list(function(x, state, keep))
         return state, state[:returned]
 
     return step

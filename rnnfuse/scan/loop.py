@@ -1,70 +1,68 @@
-"""The plain loop, which defines what `scan` computes.
-
-The steps that are recorded are its first ones. If they turn out not to be fusable it carries on
-from there, so that a step with side effects still runs once for each time.
-"""
+"""The plain loop, which defines what `scan` computes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rnnfuse.layer.checks import describe
-from rnnfuse.scan.arguments import Arguments, Nest, along
+from rnnfuse.scan.arguments import Arguments, Nest, along, split_result
+from rnnfuse.torch_private import tree_unflatten
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
-class Loop:
-    def __init__(self, step: Step, given: Arguments) -> None:
-        self.step, self.given, self.state = step, given, given.init.tensors
-        self.ys: Nest  # the first step's outputs
-        self._outputs: list[list[Tensor]] = []
+class Scanned(NamedTuple):
+    """The result of a call, flattened."""
 
-    @property
-    def done(self) -> int:
-        return len(self._outputs)
+    state: Nest  # the structure of `final`
+    final: list[Tensor]
+    ys: Nest  # the structure of `outputs`
+    outputs: list[Tensor]  # with time first
 
-    def upcoming(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The next step's state and inputs, each a tensor that nothing else refers to."""
-        given, t = self.given, self._time()
-        if given.lengths is None:
-            return [part[...] for part in self.state], [x[t] for x in given.inputs]
-        return [part[...] for part in self.state], [
-            given.filled(x, slice(t, t + 1))[0] for x in given.inputs
-        ]
 
-    def advance(
-        self, step: Step, state: list[Tensor], inputs: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Runs a step, and returns the state and the outputs as it gave them."""
-        given = self.given
-        before = state if given.lengths is None else [part.clone() for part in state]  # if written
-        result = step(given.init.holding(state), given.xs.holding(inputs))  # type: ignore[arg-type]
-        if not isinstance(result, (tuple, list)) or len(result) != 2:
-            raise TypeError(f"the step must return a pair (state, output), got {describe(result)}")
-        stepped = self.state = given.init.matching(result[0], "the step's new state", "init")
-        if self._outputs:
-            outputs = self.ys.matching(result[1], "a step's output", "the first step's")
-        else:
-            self.ys = Nest(result[1], "the step's output")
-            outputs = self.ys.tensors
-        if given.lengths is not None:
-            active, pairs = given.active[self._time()], zip(stepped, before, strict=True)
-            self.state = [torch.where(along(active, new), new, old) for new, old in pairs]
-        self._outputs.append(outputs)
-        return stepped, outputs
+def run(step: Step, given: Arguments) -> Scanned:
+    """It takes at least one step."""
+    state, first, history = given.init, None, []
+    inputs = [given.filled(x).unbind() for x in given.inputs]
+    active = None if given.lengths is None else given.active.unbind()
+    times = range(given.steps)
+    for t in reversed(times) if given.reverse else times:
+        if active:  # the step may write to its state
+            before = [part.clone() for part in state.tensors]
+        x = given.xs.holding([steps[t] for steps in inputs])
+        stepped, y = split_result(step(state.holding(state.tensors), x))
+        state = state.following(stepped)
+        if active:
+            state = state.with_tensors(kept_where_ended(active[t], state.tensors, before))
+        if first is None:
+            first = Nest(y, "the step's output")
+        history.append(first.matched(y, "a step's output", "the first step's"))
+    assert first is not None
+    if given.reverse:
+        history.reverse()
+    stacked = [_stacked(steps, given) for steps in zip(*history, strict=True)]
+    outputs = [y for y in stacked if y is not None]
+    if first.has_numbers:
+        first = Nest(tree_unflatten(stacked, first.spec), "the step's output")
+    return Scanned(state, state.tensors, first, outputs)
 
-    def finish(self) -> tuple[Any, Any]:
-        given, whole = self.given, slice(None)
-        inputs = list(zip(*(given.filled(x, whole).unbind() for x in given.inputs), strict=True))
-        while self.done < given.steps:
-            self.advance(self.step, self.state, inputs[self._time()])
-        in_time = self._outputs[::-1] if given.reverse else self._outputs
-        outputs = [given.masked(torch.stack(steps), whole) for steps in zip(*in_time, strict=True)]
-        return given.results(self.state, self.ys, outputs)
 
-    def _time(self) -> int:
-        done = self.done % self.given.steps  # a forced backend watches a lone step again
-        return self.given.steps - 1 - done if self.given.reverse else done
+def kept_where_ended(active: Tensor, new: Sequence[Tensor], old: Sequence[Tensor]) -> list[Tensor]:
+    """The new state of the active sequences. A scalar belongs to no sequence, and goes on."""
+    if len(new) != len(old):
+        raise ValueError("with lengths, init must hold a tensor wherever the step returns one")
+    return [
+        torch.where(along(active, part), part, before) if part.dim() else part
+        for part, before in zip(new, old, strict=True)
+    ]
+
+
+def _stacked(steps: Sequence[Any], given: Arguments) -> Tensor | None:
+    if not isinstance(steps[0], Tensor):
+        if any((y is None) != (steps[0] is None) for y in steps):
+            raise ValueError("a step's output has None where another step's has a value")
+        if steps[0] is None:
+            return None
+        steps = [torch.as_tensor(y, device=given.device) for y in steps]
+    return given.masked(torch.stack(list(steps)))

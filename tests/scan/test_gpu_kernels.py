@@ -1,11 +1,13 @@
 """Generated cells on every GPU tier: on a GPU if there is one, or else emulated and interpreted."""
 
+import pickle
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import rnnfuse
 from rnnfuse.backends import selection
@@ -13,14 +15,13 @@ from rnnfuse.backends.cuda.resident.kernel import ResidentKernel
 from rnnfuse.backends.cuda.resident.tiling import Tiling
 from rnnfuse.backends.cuda.step import StepKernel
 from rnnfuse.backends.gpu.recurrence import Problem, problem_of
-from rnnfuse.backends.gpu.search import KernelRejectedWarning
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.bench.steps import STEPS, Step
-from rnnfuse.layer import Results
-from rnnfuse.scan import programs
-from rnnfuse.scan.launch import Launch
+from rnnfuse.layer import Needs, Results
+from rnnfuse.layer import loop as layer_loop
+from rnnfuse.scan.runtime import build
+from rnnfuse.scan.runtime.cell_kernel import _Launch
 from tests.cuda.test_resident import DEVICE, TIERS, device_for
-from tests.planted import Bench, Planted, line
 from tests.scan.checking import call, check, loop, outcomes
 from tests.triton_backend.test_compiled import compiling  # noqa: F401
 
@@ -125,15 +126,16 @@ def generated(name, width):
     """A step as a layer of its generated cell, as a GPU backend gets it."""
     step, layers = STEPS_HERE[name](width), []
 
-    class Keeping(Exception):
+    class Keeping(BaseException):
         pass
 
     def keep(launch, batch, tensors):
-        layers.append(launch.with_sample(lambda: (batch, tensors), lambda: launch._samples[-1]()))
+        layers.append(launch.layer(batch, [t if t is None else t.detach() for t in tensors]))
         raise Keeping
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Keeping):  # noqa: PT012
-        patch.setattr(Launch, "__call__", keep)
+        patch.setattr(_Launch, "__call__", keep)
+        patch.setattr(build, "check", lambda *_: None)
         patch.setattr(selection, "choose", lambda _: "cuda")
         rnnfuse.scan(step, step.initial(8), step.inputs(5, 8))
     return layers[0]
@@ -185,90 +187,37 @@ def test_triton_compiles_them(case, compiling):  # noqa: F811
     assert compiling(launches_of_triton, *case) == 1
 
 
-@pytest.fixture
-def bench(monkeypatch, tmp_path):
-    pytest.importorskip("cuda.bindings")
-    monkeypatch.setenv("RNNFUSE_CACHE_DIR", str(tmp_path / "cache"))
-    return Bench(monkeypatch)
-
-
-def logarithm(h, x):
-    """Not defined for the random numbers that built-in cells are checked on."""
-    mask = (x.cumsum(1) > 0.3) & (h > 0.1)
-    h = torch.log(h * x + 1.7) / 2 + h.sqrt() * mask
-    return h, (h, mask)
-
-
-def scanned(steps=6):
-    h, xs = torch.rand(3, 4).requires_grad_(), torch.rand(steps, 3, 4)
-    lengths = [steps, 0, 2]
-    xs[2:, 2] = torch.nan
-    ours, theirs = (
-        outcomes(lambda run=run: run(logarithm, h, xs, reverse=False, lengths=lengths), h)
-        for run in (rnnfuse.scan, by_lengths)
+@pytest.mark.parametrize("name", ["everything", "spiking", "slstm"])
+def test_a_pickled_cell_has_the_reference_step(name):
+    """A GPU's kernels are checked against it, in another process."""
+    layer = generated(name, 8)
+    layer = layer._replace(cell=pickle.loads(pickle.dumps(layer.cell)))
+    x = layer.x.requires_grad_()
+    expected = layer_loop.run(layer)
+    grads = Results(*([torch.randn_like(t) for t in part] for part in expected))
+    layer = layer._replace(x=x.detach())
+    results, tape = selection.get("cpu").forward(layer, True)
+    torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        selection.get("cpu").backward(layer, tape, grads, Needs(True, False)).x,
+        torch.autograd.grad(tree_leaves(expected), x, tree_leaves(grads))[0],
+        atol=1e-4,
+        rtol=1e-4,
     )
-    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.slow
-def test_the_planner_checks_each_kernel_and_races_the_loop(bench, monkeypatch):
-    def times_of(call_at, lengths, device):
-        bench.latest = "loop"  # unless a kernel then runs
-        return Bench._times_of(bench, call_at, lengths, device)
-
-    monkeypatch.setattr("rnnfuse.backends.gpu.contest.times_of", times_of)
-    bench.offer(Planted("wrong", line(0, 0), "gradient"), Planted("right", line(0, 10)))
-    bench.incumbent_seconds = line(0, 0, slope=1)
-    with pytest.warns(KernelRejectedWarning, match="will not use wrong"):
-        scanned(30)
-    assert bench.timed == ["right", "right", "loop"]
-    assert bench.used == [("forward", "right"), ("backward", "right")]
-    scanned(6)
-    assert len(bench.used) == 2
-
-
-@pytest.mark.slow
-def test_kernels_serve_before_any_race_and_the_loop_when_none_is_right(bench, monkeypatch):
-    monkeypatch.setenv("RNNFUSE_PLAN_AFTER", "1000")
-    bench.offer(Planted("right"))
-    scanned()
-    assert (bench.timed, len(bench.used)) == ([], 2)
-    bench.restart()
-    programs._programs.clear()
-    bench.offer(Planted("wrong", fault="gradient"))
-    with (
-        pytest.warns(KernelRejectedWarning),
-        pytest.warns(rnnfuse.EagerLoopWarning, match="no cuda or triton kernel"),
-    ):
-        scanned()
-
-
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
-def test_the_operators_that_cells_and_dropout_come_to_on_a_gpu(kind, passes):
-    """On the CPU they get stand-ins that have the same results, by PyTorch's other route."""
-    cell, is_lstm = kind(6, 6), kind is nn.LSTMCell
-    weights = cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh
-    name = "_thnn_fused_lstm_cell" if is_lstm else "_thnn_fused_gru_cell"
-
-    def stand_in(from_x, from_h, last, *biases):
-        eye = torch.eye(from_x.shape[1])
-        if is_lstm:
-            return *torch.lstm_cell(
-                from_x + from_h, (last, last), eye, 0 * weights[1], *biases
-            ), eye
-        return torch.gru_cell(from_x, last, eye, weights[1], *biases), eye
+def test_stock_cells_and_dropout_on_a_gpu(kind, passes):
+    """There they come to other operators than on a CPU."""
+    cell, h = kind(6, 6).cuda(), torch.randn(3, 6, device="cuda")
+    init, xs = (h, h) if kind is nn.LSTMCell else h, torch.randn(6, 3, 6, device="cuda")
 
     def step(state, x):
-        h = torch.native_dropout(state[0], 0.3, True)[0]
-        products = x @ weights[0].t(), h @ weights[1].t()
-        state = getattr(torch.ops.aten, name)(*products, state[1] if is_lstm else h, *weights[2:])
-        return state[:-1], state[0]
+        return cell(F.dropout(x, 0.3), state), tree_leaves(state)[0]
 
-    arguments = step, (torch.randn(3, 6),) * (1 + is_lstm), torch.randn(6, 3, 6)
-    with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad():
-        library.impl(name, stand_in, "CPU")
-        ours, theirs = (
-            outcomes(lambda run=run: run(*arguments), ()) for run in (rnnfuse.scan, loop)
-        )
-    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
-    assert passes == [("cpu", "forward")]
+    with rnnfuse.backend("cuda"):
+        ours = outcomes(lambda: rnnfuse.scan(step, init, xs), list(cell.parameters()))
+    theirs = outcomes(lambda: loop(step, init, xs), list(cell.parameters()))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+    assert ("cuda", "backward") in passes

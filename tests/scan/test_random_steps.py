@@ -101,7 +101,9 @@ def is_fused(seed):
         actual = outcomes(lambda: rnnfuse.scan(step, init, xs, **options), tensors)
     expected = outcomes(lambda: loop(step, init, xs, **options), tensors)
     assert_close(actual, expected, rtol=1e-9, atol=1e-11, msg=lambda text: f"seed {seed}: {text}")
-    assert not any("compiler failed" in str(refusal.message) for refusal in refusals), seed
+    assert not any("compiler failed" in str(refusal.message) for refusal in refusals), [
+        str(r.message) for r in refusals
+    ]
     return not refusals
 
 

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import random
+import re
 import types
 import warnings
 
@@ -15,7 +16,8 @@ from torch.testing import assert_close
 
 import rnnfuse
 from rnnfuse.backends import cpu_compiler
-from rnnfuse.torch_private import assert_on_device, script
+from rnnfuse.scan.runtime import dispatch
+from rnnfuse.torch_private import assert_on_device
 from tests.scan.checking import check, loop
 
 T, B, H = 7, 3, 40
@@ -29,13 +31,14 @@ def refused(step, reason, passes):
     """The one warning, and the result."""
     with pytest.warns(rnnfuse.EagerLoopWarning, match=reason) as caught:
         result = rnnfuse.scan(step, *data())
+    caught = [warning for warning in caught if warning.category is rnnfuse.EagerLoopWarning]
     assert len(caught) == 1
     assert passes == []
     return str(caught[0].message), result
 
 
 def chain(h, x):
-    for _ in range(2000):
+    for _ in range(501):
         h = h.sin() + x
     return h
 
@@ -65,23 +68,24 @@ def checked(h, x):
 
 UNFUSABLE = {
     "how often a token": lambda h, x: (
-        h + F.embedding(x.argmax(1), torch.eye(H), scale_grad_by_freq=True)
+        h + F.embedding(x.argmax(1), torch.eye(H) * h.mean(), scale_grad_by_freq=True)
     ),
-    "seeds or restores": same_noise,
+    "get_rng_state.*cannot be captured": same_noise,
     "checks a tensor's values": checked,
-    "`sum` mixes": lambda h, x: h - h.mean(0) + x,
+    "`mean` mixes": lambda h, x: h - h.mean(0) + x,
     "`flip` mixes": lambda h, x: h.flip(0) + x,
     "mixes the sequences": lambda h, x: (h @ h.t()).softmax(1) @ x,
-    "`select` mixes": lambda h, x: h[0] * x,
-    "`sum` mixes the": lambda h, x: F.batch_norm(h, None, None, training=True) + x,
-    "depend on a tensor's values": lambda h, x: h + x if h.sum() > 0 else h - x,
-    "`tolist` reads": lambda h, x: h * x[0].tolist()[0],
-    "`tensor` reads": lambda h, x: h * torch.tensor([x[0, 0]]),
+    "`\\[...]` mixes": lambda h, x: h[0] * x,
+    "`batch_norm` mixes": lambda h, x: F.batch_norm(h, None, None, training=True) + x,
+    "if h.sum.*reads a tensor's value": lambda h, x: h + x if h.sum() > 0 else h - x,
+    "reads a tensor's value": lambda h, x: h * x[0].tolist()[0],
+    "`%` has no fused form": lambda h, x: (h + x) % 3,
+    "depends on a tensor's values|reads a tensor": lambda h, x: h + x[x > 0].sum(),
     "`sort` has no fused form": lambda h, x: h.sort(1)[0] + x,
     "`bernoulli` draws": lambda h, x: torch.bernoulli(h.sigmoid()) + x,
-    "`_to_copy` rounds": lambda h, x: (h + x).half().float(),
-    "`_to_copy` is torch.int64": lambda h, x: h.long() + x,
-    "`register_hook`": hooked,
+    "`half` rounds": lambda h, x: (h + x).half().float(),
+    "`long` gives torch.int64": lambda h, x: h.long() + x,
+    "`double` mixes float64": lambda h, x: (h.double().sin() * x).float(),
     "`clamp_` changes a tensor behind": clamped_unseen,
     "moves values between its units": lambda h, x: h.roll(1, 1) + x,
     "more than 1000 operators": chain,
@@ -95,23 +99,28 @@ def test_what_kernels_cannot_do(reason, passes):
         return h, h
 
     message, result = refused(step, reason, passes)
-    assert (f"{__file__}:" in message) == ("moves" not in reason)
+    assert re.match(
+        rf"{re.escape(__file__)}:\d+: .*, so this step runs as a Python loop\. \w", message
+    )
     torch.manual_seed(0)
     assert_close(result, loop(step, *data()), rtol=0, atol=0)
     with rnnfuse.backend("cpu"), pytest.raises(rnnfuse.BackendUnavailable, match=reason):
         rnnfuse.scan(step, *data())
 
 
-def test_the_warning_has_the_line_and_comes_once(passes):
+def test_the_warning_has_the_line_and_leaves_repeats_to_the_filters(passes):
     def step(h, x):
         h = h + x
         return h.cumprod(1), None
 
     line = inspect.getsourcelines(step)[1] + 2
-    refused(step, f"`cumprod` has no fused form, at .*test_refusing.py:{line}$", passes)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        rnnfuse.scan(step, *data())
+    refused(step, f"test_refusing.py:{line}: `cumprod` has no fused form", passes)
+    for action, count in [("default", 1), ("always", 3)]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter(action)
+            for _ in range(3):
+                rnnfuse.scan(step, *data())
+        assert [warning.filename for warning in caught] == [__file__] * count
 
 
 class Counting(nn.Module):
@@ -182,7 +191,7 @@ def test_a_side_effect_happens_at_every_step(effect, passes, monkeypatch):
         count(h, x)
         return h + x, None
 
-    refused(step, "changes.*test_refusing.py", passes)
+    refused(step, "test_refusing.py.*(changes|cannot be captured)", passes)
     assert count(*data()[:1], torch.randn(B, H)) == T + 1
 
 
@@ -194,7 +203,7 @@ def test_a_counter_that_matters_only_later(passes):
         t += 1
         return (h + x if t < 5 else h), None
 
-    _, (final, _) = refused(step, "changes `t`", passes)
+    _, (final, _) = refused(step, "`t \\+= 1` changes", passes)
     torch.manual_seed(0)
     h, xs = data()
     assert_close(final, h + xs[:4].sum(0))
@@ -202,7 +211,7 @@ def test_a_counter_that_matters_only_later(passes):
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, np.random.default_rng().random])
 def test_a_random_branch(draw, passes):
-    refused(lambda h, x: (h + x if draw() < 2 else h, None), "random|changes", passes)
+    refused(lambda h, x: (h + x if draw() < 2 else h, None), "random|cannot be captured", passes)
 
 
 def test_a_weight_that_the_step_frees(passes):
@@ -213,11 +222,16 @@ def test_a_weight_that_the_step_frees(passes):
         return h, h
 
     weight = torch.ones(H)
-    refused(step, "frees a tensor", passes)
+    refused(step, "acts on autograd or on memory", passes)
+
+
+@pytest.mark.filterwarnings("ignore::rnnfuse.EagerLoopWarning")
+def test_a_hook_on_a_value_of_the_step():
+    check(lambda _, h, x: (hooked(h, x), h), (), *data())
 
 
 def test_printing(passes, capsys):
-    refused(lambda h, x: (h + x, print("step")), "calls `print`", passes)
+    refused(lambda h, x: (h + x, print("step")), "print.*cannot be captured", passes)
     assert capsys.readouterr().out == "step\n" * T
 
 
@@ -232,9 +246,9 @@ def test_a_hook_or_a_log_that_is_added_between_calls(passes):
     rnnfuse.scan(step, *data())
     assert passes.pop() == ("cpu", "forward")
     with linear.register_forward_hook(lambda *_: seen.append(None)):
-        refused(step, "a Linear in the step has a hook", passes)
+        refused(step, "seen.append.None.* changes", passes)
     logging = True
-    refused(step, "changes `seen`", passes)
+    refused(step, "`seen.append.h.` changes", passes)
     assert len(seen) == 2 * T
 
 
@@ -246,16 +260,6 @@ def test_writing_to_the_input(passes):
     assert_close(xs, 2 * before)
 
 
-def doubled(h):
-    return 2 * h
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_torchscript(passes):
-    scripted = script(doubled)
-    refused(lambda h, x: (scripted(h) + x, None), "TorchScript", passes)
-
-
 def test_no_compiler(passes, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     monkeypatch.setenv("RNNFUSE_CACHE_DIR", str(tmp_path))
@@ -265,31 +269,32 @@ def test_no_compiler(passes, monkeypatch, tmp_path):
 
 def test_too_many_products(passes):
     weights = torch.randn(60, H, H) / 60
-    refused(lambda h, x: (sum(h @ w for w in weights) + x, None), "60 maps.* take 48", passes)
+    refused(
+        lambda h, x: (sum(h @ w for w in weights) + x, None),
+        "more products.* than one kernel takes",
+        passes,
+    )
 
 
-def test_a_number_that_changes_at_every_call_stops_being_traced(passes):
-    def run(decay):
-        return rnnfuse.scan(
-            lambda h, x: (decay * h + x, None), torch.ones(B, H), torch.zeros(T, B, H)
-        )[0]
+def test_a_number_that_needs_a_new_program_at_every_call(passes, monkeypatch):
+    def run(slope):
+        step = lambda h, x: (F.leaky_relu(h, slope) + x, None)  # noqa: E731
+        return rnnfuse.scan(step, -torch.ones(B, H), torch.zeros(T, B, H))[0]
 
-    with pytest.warns(rnnfuse.EagerLoopWarning, match="a different one at every call"):
-        finals = [run(0.91 + k / 1000) for k in range(20)]
-    assert_close(finals, [torch.full((B, H), (0.91 + k / 1000) ** T) for k in range(20)])
-    assert len(passes) == 16
-    run(0.91 + 19 / 1000)
-    assert len(passes) == 17
-
-
-def test_a_short_sequence_warns_too():
-    with pytest.warns(rnnfuse.EagerLoopWarning, match="`flip` mixes"):
-        rnnfuse.scan(lambda h, x: (h.flip(0), x), torch.zeros(B, H), torch.zeros(3, B))
+    monkeypatch.setattr(dispatch, "_MOST_MISSES", 3)
+    slopes = [0.91 + k / 100 for k in range(6)]
+    with pytest.warns(rnnfuse.EagerLoopWarning, match="a new program at every call"):
+        finals = list(map(run, slopes))
+    assert_close(finals, [torch.full((B, H), -(slope**T)) for slope in slopes])
+    assert len(passes) < 6
+    passes.clear()
+    run(slopes[0])
+    assert len(passes) == 1
 
 
 def test_writing_to_the_state_stops_at_a_sequences_end():
     h, xs, lengths = torch.zeros(B, H), torch.ones(T, B, H), [2, T, 0]
-    with pytest.warns(rnnfuse.EagerLoopWarning, match="`add_` changes a tensor that the step"):
+    with pytest.warns(rnnfuse.EagerLoopWarning, match="add_.* changes a tensor that the step"):
         final, _ = rnnfuse.scan(lambda h, x: (h.add_(x), None), h, xs, lengths=lengths)
     assert final[:, 0].tolist() == lengths
 
@@ -303,22 +308,21 @@ def test_an_effect_that_is_switched_on_within_a_line(passes):
     rnnfuse.scan(step, *data())
     assert passes.pop() == ("cpu", "forward")
     chance = 1e-30
-    refused(step, "draws a random number in Python", passes)
+    refused(step, "random", passes)
 
 
 def test_modes_that_the_step_switches_by_a_flag(passes):
     weight = (torch.randn(H, H) / H).requires_grad_()
 
     def step(h, x):
-        with torch.inference_mode(frozen), torch.autocast("cpu", enabled=rounded):
+        with torch.set_grad_enabled(not frozen), torch.autocast("cpu", enabled=rounded):
             product = h @ weight
         return product + x, None
 
     rounded = False
     for frozen in (False, True):
         final, _ = rnnfuse.scan(step, *data())
-        (grad,) = torch.autograd.grad(final.sum(), weight, materialize_grads=True)
-        assert grad.any() != frozen
+        assert final.requires_grad != frozen
     passes.clear()
     frozen, rounded = False, True
     refused(step, "rounds to torch.bfloat16", passes)

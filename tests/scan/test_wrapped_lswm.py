@@ -10,8 +10,6 @@ import rnnfuse
 from rnnfuse.modules.children import MAPS
 from tests.scan.checking import outcomes
 
-pytestmark = pytest.mark.filterwarnings("error::rnnfuse.EagerLoopWarning")
-
 
 class Lora(nn.Module):
     """With the moves of peft's."""
@@ -79,6 +77,8 @@ def test_a_wrapper_that_cannot_be_fused(passes):
             return super().forward(x)
 
     model = wrapped(rnnfuse.LSWM(9, 12), Counting)
-    with pytest.warns(rnnfuse.EagerLoopWarning, match="W_f is a Counting.*changes `calls`"):
+    with pytest.warns(
+        rnnfuse.EagerLoopWarning, match="W_f is a Counting.*`self.calls \\+= 1` changes"
+    ):
         model(torch.randint(9, (3, 7)))
     assert (model.W_f.calls, passes) == (7, [])

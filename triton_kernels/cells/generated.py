@@ -21,7 +21,7 @@ def passes(name: str, source: str) -> tuple[Any, Any]:
     )  # Triton reads it there
     names = {"__name__": name, "tl": tl, "library": library, "divide": divide}
     names |= {"device_function": device_function}
-    names |= {name: getattr(numerics, name) for name in ("reciprocal", "sigmoid", "tanh", "zeros")}
+    names |= {name: getattr(numerics, name) for name in ("sigmoid", "tanh", "zeros")}
     names |= {name: getattr(unit, name) for name in ("save", "emit", "refeed")}
     exec(compile(source, path, "exec"), names)
     return names["forward"], names["backward"]

@@ -90,7 +90,9 @@ def compile_for(
         for path, leaf in _leaves(arguments)
         if isinstance(leaf, Address) and leaf.dtype.is_floating_point
     )
-    return _compile(problem.device, target, warps, types, alignments, constants)
+    # A generated cell rounds each product as PyTorch does, so that equal terms cancel.
+    fuses = not problem.cell.generated
+    return _compile(problem.device, target, warps, types, alignments, constants, fuses)
 
 
 @cache
@@ -101,6 +103,7 @@ def _compile(
     types: tuple[Any, ...],
     alignments: tuple[tuple[Path, int], ...],
     constants: tuple[Any, ...],
+    fuses_multiply_add: bool,
 ) -> Any:
     signature = (*types, *["constexpr"] * len(constants))
     known: dict[Path, Any] = {path: None for path, kind in _leaves(types) if kind == "constexpr"}
@@ -111,7 +114,8 @@ def _compile(
         known,
         {path: [["tt.divisibility", size]] for path, size in alignments},
     )
-    options = {"num_warps": warps, "num_stages": 1}  # a loop asks for its own stages
+    # A loop asks for its own stages.
+    options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": fuses_multiply_add}
     compiled = triton.compile(source, GPUTarget(*target[:3]), options)
     metadata = compiled.metadata
     if metadata.shared > target.shared_bytes:

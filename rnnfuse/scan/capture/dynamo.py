@@ -1,0 +1,248 @@
+"""Captures a step with Dynamo, and finds the capture again at later calls by Dynamo's guards.
+
+Dynamo compiles `_call_step` on stand-ins for the state and the input. What it "compiles" to runs
+nothing: it hands back the `CapturedStep`, and the weights that this call would give its graph.
+"""
+
+import linecache
+import re
+import textwrap
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from rnnfuse import torch_private
+from rnnfuse.backends import selection
+from rnnfuse.scan.arguments import Arguments, Nest
+from rnnfuse.scan.loop import Step
+from rnnfuse.scan.unfusable import Origin, Transient, Unfusable
+
+if TYPE_CHECKING:
+    from rnnfuse.scan.capture.step import CapturedStep
+
+_MOST_CAPTURES = 64  # of one step's code. Guards are tried in turn, so they then start afresh.
+_KEEP_IN_STATE = "Carry it in the state as a tensor, or do that outside the step."
+
+
+class Found(NamedTuple):
+    captured: "CapturedStep"
+    arguments: Sequence[Any]  # of its graph, in this call
+
+
+class Examples(NamedTuple):
+    """Stand-ins for the state and for one step's input. Nothing reads their values."""
+
+    state: Nest
+    x: Nest
+    nests: tuple[Any, Any]
+
+
+class _ThreadState(threading.local):
+    found: Found | None = None
+
+
+_thread = _ThreadState()
+
+
+def _call_step(step: Step, state: Any, x: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return None  # no guard has matched
+    # The step gets copies, whose containers it may change.
+    result = _copied(step(_copied(state), _copied(x)))
+    if isinstance(result, (tuple, list)) and len(result) == 2:
+        _tie_sizes(_tensors(state), _tensors(result[0]), _tensors(x))
+    # Returning the others makes each an argument of the graph, also if the step ignores it.
+    return result, _copied(state), _copied(x)
+
+
+def _tensors(nest: Any) -> list[Tensor]:
+    if isinstance(nest, dict):
+        nest = [nest[key] for key in sorted(nest)] if all(type(k) is str for k in nest) else []
+    if isinstance(nest, (list, tuple)):
+        return [tensor for part in nest for tensor in _tensors(part)]
+    return [nest] if isinstance(nest, Tensor) else []
+
+
+def _tie_sizes(states: list[Tensor], next_states: list[Tensor], inputs: list[Tensor]) -> None:
+    """A comparison that holds makes Dynamo use one symbol for both sizes, and guard on that."""
+    for state, following in zip(states, next_states):  # noqa: B905 (the loop reports a mismatch)
+        if state.shape == following.shape:
+            continue
+    matrices = [tensor for tensor in states + inputs if tensor.dim() > 1]
+    for tensor in matrices[1:]:
+        if tensor.shape[0] == matrices[0].shape[0]:
+            continue
+
+
+def _copied(nest: Any) -> Any:
+    if isinstance(nest, Tensor):
+        return nest[...]
+    if isinstance(nest, dict) and type(nest) is dict:
+        return {key: _copied(value) for key, value in nest.items()}
+    if isinstance(nest, (list, tuple)):
+        parts = [_copied(part) for part in nest]
+        return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
+    return nest
+
+
+class Frame:
+    """The captures of one step's code.
+
+    Dynamo keeps captures on a code object, so each step gets its own copy of `_call_step`. It then
+    shares no cache and no recompile limit with other steps, or with the user's `torch.compile`.
+    """
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        self._function = FunctionType(_call_step.__code__.replace(), globals())
+        self._look_up = torch_private.run_only(self._function)
+        self._captures = 0
+
+    def find(self, step: Step, examples: Examples) -> Found | None:
+        """Raises `Unfusable` if the capture whose guards match was refused."""
+        found, _ = _call(self._look_up, step, examples)
+        return found if found and found.captured.is_bound else None
+
+    def capture(self, step: Step, given: Arguments) -> Found:
+        """Raises `Transient` where Dynamo gives up, and so leaves no guards."""
+        if self._captures >= _MOST_CAPTURES:
+            self._start()
+        self._captures += 1
+        examples = _new_examples(given)
+        try:
+            with torch_private.dynamo_settings(recompile_limit=2 * _MOST_CAPTURES):
+                compiled = torch.compile(
+                    self._function, backend=_backend, fullgraph=True, dynamic=True
+                )
+                found, result = _call(compiled, step, examples)
+        except Unfusable:
+            raise
+        except Exception as error:
+            raise _graph_break(error) from None
+        if found is None:
+            raise Transient("`torch.compile` is turned off", "Turn it on to fuse the step.")
+        if not found.captured.is_bound:
+            try:
+                found.captured.bind(examples.state, examples.x, found.arguments, result[0])
+            except Unfusable as refusal:
+                found.captured.refusal = refusal.without_frames()
+                raise
+        return found
+
+
+def _call(function: Callable[..., Any], step: Step, examples: Examples) -> tuple[Found | None, Any]:
+    # rnnfuse's own cells are captured as the PyTorch operators that define them.
+    current = selection.current
+    settings = current.forced, current.stand_in
+    current.forced, current.stand_in = selection.REFERENCE, None
+    try:
+        result = function(step, *examples.nests)
+        return _thread.found, result
+    finally:
+        current.forced, current.stand_in = settings
+        _thread.found = None
+
+
+def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    from rnnfuse.scan.capture.step import CapturedStep  # SymPy is slow to import
+
+    torch_private.mark_python_floats(module)
+    captured = CapturedStep(module)
+    captured.backward_settings = torch_private.globals_read_by_backward()
+    captured.refusal = _side_effect_refusal()
+
+    def hand_back(*arguments: Any) -> Sequence[Tensor]:
+        if refusal := captured.refusal:  # raising also keeps Dynamo from replaying a side effect
+            raise refusal.without_frames()
+        _thread.found = Found(captured, arguments)
+        return captured.tokens
+
+    return hand_back
+
+
+def _side_effect_refusal() -> Unfusable | None:
+    for effect in torch_private.side_effects():
+        origin = Origin.innermost("", effect.stack)
+        return Unfusable(f"{_written(origin)} {effect.action}", _KEEP_IN_STATE, origin)
+    return None
+
+
+def _written(origin: Origin | None) -> str:
+    line = linecache.getline(origin.file, origin.line).strip() if origin else ""
+    return f"`{textwrap.shorten(line, 70, placeholder=' ...')}`" if line else "the step"
+
+
+def _graph_break(error: Exception) -> Transient:
+    """Dynamo's error, in the user's terms."""
+    frames = getattr(error, "real_stack", None) or ()
+    origin = Origin.innermost("", [(frame.filename, frame.lineno) for frame in frames])
+    written, text = _written(origin), str(error)
+    if re.search(r"[Dd]ata[- ]dependent|Tensor\.(item|tolist|numpy)|[Dd]ynamic shape op", text):
+        problem = f"{written} reads a tensor's value or a random number in Python"
+        remedy = "Keep the value as a tensor, and choose with `torch.where` in place of `if`."
+    elif "leaf Variable" in text:
+        problem = f"{written} changes a tensor that the step did not make"
+        remedy = "Compute a new tensor, and carry it in the state."
+    else:
+        headline = text.strip().partition("\n")[0][:120]
+        problem = f"{written} cannot be captured by `torch.compile` ({headline})"
+        remedy = "Move that out of the step, or write it in tensor operations."
+    return Transient(problem, remedy, origin)
+
+
+def examples_for(given: Arguments) -> Examples:
+    """For looking a capture up. They hold no memory, so they can be kept."""
+    examples = _new_examples(given)
+    for tensor in (*examples.state.tensors, *examples.x.tensors):
+        tensor.untyped_storage().resize_(0)
+    return examples
+
+
+def _new_examples(given: Arguments) -> Examples:
+    def like(tensor: Tensor, requires_grad: bool) -> Tensor:
+        # `empty_like` keeps the order of the strides, which decides the order of random numbers.
+        differentiable = torch.is_grad_enabled() and tensor.is_floating_point()
+        return torch.empty_like(tensor).requires_grad_(differentiable and requires_grad)
+
+    def one_step(x: Tensor) -> Tensor:
+        return x.detach()[0] if len(x) else x.new_empty(x.shape[1:])
+
+    # Any state may come to require a gradient after some steps.
+    state = given.init.with_tensors([like(part, True) for part in given.init.tensors])
+    x = given.xs.with_tensors([like(one_step(x), x.requires_grad) for x in given.inputs])
+    return Examples(state, x, (state.holding(state.tensors), x.holding(x.tensors)))
+
+
+def code_of(step: Any) -> Any:
+    """What steps that are written by the same lines have in common."""
+    while type(step) is partial:
+        step = step.func
+    return step.__code__ if type(step) in (FunctionType, MethodType) else type(step)
+
+
+@lru_cache(maxsize=256)
+def frame_for(code: Hashable) -> Frame:
+    return Frame()
+
+
+def captured(step: Step, given: Arguments) -> Found:
+    """For a use that is not repeated often, such as an export."""
+    frame = frame_for(code_of(step))
+    return frame.find(step, examples_for(given)) or frame.capture(step, given)
+
+
+def origin_of(step: Any) -> Origin | None:
+    """Where the step is defined."""
+    code: Any = code_of(step)
+    if isinstance(code, type):
+        code = getattr(
+            code.forward if issubclass(code, nn.Module) else code.__call__, "__code__", 0
+        )
+    return Origin("", code.co_filename, code.co_firstlineno) if code else None

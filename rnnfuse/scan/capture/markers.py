@@ -1,0 +1,54 @@
+"""What has to survive AOTAutograd's trace, which sees only ATen operators, below autograd.
+
+Two operators stand for what autograd treats specially: a gradient that stops, and a custom
+Function. They exist only on fake tensors. An annotation keeps each operator's line of source.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch import fx
+
+from rnnfuse.scan.unfusable import Origin, Unfusable
+
+
+@cache
+def _library() -> torch.library.Library:
+    library = torch.library.Library("rnnfuse_capture", "DEF")
+    library.define("stop_gradient(Tensor x) -> Tensor")
+    library.define("opaque(int key, Tensor[] operands, Tensor[] like) -> Tensor[]")
+    library.impl("stop_gradient", torch.empty_like, "Meta")
+    library.impl("opaque", lambda key, operands, like: list(map(torch.empty_like, like)), "Meta")
+    return library
+
+
+def stop_gradient() -> Any:
+    """The operator for a copy of a tensor through which no gradient passes."""
+    _library()
+    return torch.ops.rnnfuse_capture.stop_gradient.default
+
+
+def opaque() -> Any:
+    """The operator for a `CustomFunction`. Its results are like the tensors in `like`."""
+    _library()
+    return torch.ops.rnnfuse_capture.opaque.default
+
+
+@contextmanager
+def originating(origin: Origin | None) -> Iterator[None]:
+    with torch.fx.traceback.annotate({"rnnfuse_origin": origin}):
+        yield
+
+
+def origin_of(node: fx.Node) -> Origin | None:
+    return node.meta.get("custom", {}).get("rnnfuse_origin")
+
+
+def write_refusal(origin: Origin | None) -> Unfusable:
+    writer = f"`{origin.operation}`" if origin else "the step"
+    problem = f"{writer} changes a tensor that the step did not make"
+    return Unfusable(problem, "Compute a new tensor, and carry it in the state.", origin)

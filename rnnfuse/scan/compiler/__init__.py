@@ -1,0 +1,1 @@
+"""From a `Graph` to the source of a kernel. `partition.py` lists the passes."""

@@ -1,0 +1,1 @@
+"""Running a compiled step. `dispatch.py` is the way in."""

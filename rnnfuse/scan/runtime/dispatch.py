@@ -1,0 +1,209 @@
+"""Decides how a call of `scan` runs: as a program, built if it is new, or as the plain loop.
+
+step -> Dynamo -> AOTAutograd -> the compiler -> its cost -> the check -> the kernel
+        a refusal or a failure on the way -> the plain loop, and a warning
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rnnfuse.backends import selection
+from rnnfuse.calls.precision import allows_tf32
+from rnnfuse.layer import BackendUnavailable
+from rnnfuse.layer.tensors import describe, is_plain
+from rnnfuse.scan import loop
+from rnnfuse.scan.arguments import Arguments
+from rnnfuse.scan.capture import dynamo
+from rnnfuse.scan.capture.dynamo import Examples, Found, Frame
+from rnnfuse.scan.loop import Scanned, Step
+from rnnfuse.scan.runtime import build, fallback
+from rnnfuse.scan.runtime.explain import explained
+from rnnfuse.scan.runtime.kernel import NotFinite, Settings
+from rnnfuse.scan.runtime.program import Program
+from rnnfuse.scan.unfusable import FirstStepDiffers, Transient, Unfusable
+from rnnfuse.torch_private import any_requires_grad
+
+FEWEST_STEPS = 5  # fewer are over before a program has been looked up
+_MOST_SITES = 256
+_MOST_MISSES = 16  # calls in a row that each needed a new program
+_SPARE_BYTES = 32 << 20  # that a program may take beyond twice the loop's memory
+
+
+@dataclass
+class _Site:
+    """The calls of one step's code on tensors of the same shapes."""
+
+    frame: Frame
+    examples: Examples
+    on_device: Tensor  # an empty one, by which the backend is chosen
+    is_empty: bool  # whether a state has no elements
+    misses: int = 0
+
+
+class _Choice(NamedTuple):
+    program: Program
+    found: Found
+    externals: list[Tensor]
+    settings: Settings
+
+
+_sites: dict[Hashable, _Site] = {}
+
+
+def run(
+    step: Step, given: Arguments, recompute: bool, context: str = "", is_rest: bool = False
+) -> Scanned:
+    """`context` says why a layer has come to use `scan`, for a warning."""
+    current = selection.current
+    if given.steps == 0:
+        return build.without_steps(step, given)
+    is_short = given.steps < FEWEST_STEPS and not (current.forced or current.stand_in)
+    if is_short or current.forced == selection.REFERENCE:
+        return loop.run(step, given)
+    try:
+        if choice := _choose(step, given, recompute):
+            return _run_program(choice, given)
+    except Unfusable as error:
+        refusal = error.without_frames()
+    else:
+        return loop.run(step, given)
+    if isinstance(refusal, FirstStepDiffers) and given.steps > 1 and not is_rest:
+        return _run_first_step_apart(step, given, recompute, context)
+    return fallback.run(step, given, refusal, context)
+
+
+def _choose(step: Step, given: Arguments, recompute: bool) -> _Choice | None:
+    """`None` if the call is too small to repay a program."""
+    site = _site(step, given)
+    if site.is_empty:
+        return None
+    backend = selection.choose(site.on_device)
+    if backend == selection.REFERENCE:
+        raise Unfusable(selection.why_no_kernel(site.on_device))
+    found = site.frame.find(step, site.examples)
+    program = found and found.captured.variants.get(build.key(found, given, backend))
+    if found is None or program is None:
+        with fallback.attempting(step, given):
+            _count_miss(site)
+            found = found or site.frame.capture(step, given)
+            program = build.program(found, site.examples, given, backend)
+    else:
+        site.misses = 0
+    if isinstance(program, Unfusable):
+        raise program.without_frames()
+
+    captured, arguments = found
+    batch, externals = captured.batch(arguments, program.graph), captured.externals(arguments)
+    tensors = *given.init.tensors, *given.inputs, *externals
+    _require_memory(tensors)
+    training = torch.is_grad_enabled() and any_requires_grad(*tensors)
+    if not (selection.current.forced or _gains(program, given, batch, training)):
+        return None
+    on_gpu = backend != "cpu"
+    if on_gpu and program.kernel.reads_results:
+        fallback.refuse_in_graph_capture(given, "its kernel's results are checked for NaN")
+    settings = Settings(
+        backend=backend,
+        batch=batch,
+        reverse=given.reverse,
+        has_lengths=given.lengths is not None,
+        recompute=recompute,
+        allows_tf32=on_gpu and given.device.type == "cuda" and allows_tf32(False),
+    )
+    if not (program.is_checked or selection.current.stand_in):
+        with fallback.attempting(step, given):
+            build.check(program, found, given, settings)
+    return _Choice(program, found, externals, settings)
+
+
+def _site(step: Step, given: Arguments) -> _Site:
+    init, xs = given.init, given.xs
+    if len(init.tensors) < len(init.leaves) and init.has_numbers:
+        remedy = "Make it a tensor, such as `torch.tensor(0)`."
+        raise FirstStepDiffers("the state holds a Python number", remedy)
+    if not all(map(is_plain, init.tensors + given.inputs)):
+        raise Unfusable("init or xs is sparse, or of a tensor subclass", "Pass plain tensors.")
+    code = dynamo.code_of(step)
+    key = (
+        *(code, init.structure, xs.structure),
+        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        *[(t.shape, t.stride(), t.dtype, t.device) for t in init.tensors],
+        *[(x.shape[1:], x.stride()[1:], x.dtype, x.device, x.requires_grad) for x in given.inputs],
+    )
+    if (site := _sites.get(key)) is None:
+        if len(_sites) >= _MOST_SITES:
+            _sites.clear()
+        site = _sites[key] = _Site(
+            frame=dynamo.frame_for(code),
+            examples=dynamo.examples_for(given),
+            on_device=torch.empty(0, dtype=torch.float32, device=given.device),
+            is_empty=any(part.numel() == 0 for part in init.tensors),
+        )
+    return site
+
+
+def _count_miss(site: _Site) -> None:
+    site.misses += 1
+    if site.misses > _MOST_MISSES and not selection.current.forced:
+        site.misses = _MOST_MISSES - 1  # so that a later retry may succeed
+        raise Transient(
+            "the step has needed a new program at every call",
+            "Pass a number that changes, other than a factor or a term, as a tensor.",
+        )
+
+
+def _require_memory(tensors: tuple[Tensor, ...]) -> None:
+    try:
+        describe(tensors, -1)
+    except RuntimeError:  # as FSDP leaves a weight between its uses
+        raise Unfusable("the step uses a tensor whose memory has been freed") from None
+
+
+def _gains(program: Program, given: Arguments, batch: int, training: bool) -> bool:
+    """Raises if the loop wins at any length, which the user should know."""
+    ours, loops = program.costs(batch, training)
+    remedy = "Kernels gain on states of 16 or more values that are computed alike."
+    if ours.seconds_per_step > loops.seconds_per_step:
+        raise Unfusable("a fused kernel would be slower than the loop at these sizes", remedy)
+    if ours.memory(given.steps) > 2 * loops.memory(given.steps) + _SPARE_BYTES:
+        raise Unfusable("a fused kernel would take far more memory than the loop", remedy)
+    return ours.time(given.steps) <= loops.time(given.steps) or bool(selection.current.stand_in)
+
+
+def _run_program(choice: _Choice, given: Arguments) -> Scanned:
+    program, found, externals, settings = choice
+    ys = found.captured.ys
+    if stand_in := selection.current.stand_in:
+        stand_in.note(explained(program, given, settings))
+        graph = program.graph
+        shapes = [[given.steps, *graph.shape_at(y, settings.batch)] for y in graph.outputs]
+        pairs = zip(shapes, graph.outputs, strict=True)
+        zeros = [torch.zeros(shape, dtype=y.dtype, device=y.device) for shape, y in pairs]
+        return Scanned(given.init, list(map(torch.zeros_like, given.init.tensors)), ys, zeros)
+    try:
+        final, outputs = program.run(given, externals, settings)
+    except NotFinite:
+        remedy = "A kernel would spread it to other heads or places than the loop does."
+        raise Unfusable("a value in this call is not finite", remedy) from None
+    except BackendUnavailable as reason:
+        raise Unfusable(str(reason)) from None
+    return Scanned(given.init, final, ys, outputs)
+
+
+def _run_first_step_apart(step: Step, given: Arguments, recompute: bool, context: str) -> Scanned:
+    """The first step gives the state the dtypes, strides and structure that it then keeps."""
+    split = given.steps - 1 if given.reverse else 1
+    early, late = slice(0, split), slice(split, given.steps)
+    first_time, other_times = (late, early) if given.reverse else (early, late)
+    first = loop.run(step, given.window(given.init, first_time))
+    rest = run(step, given.window(first.state, other_times), recompute, context, is_rest=True)
+    shapes = ([y.shape[1:] for y in part.outputs] for part in (first, rest))
+    if next(shapes) != next(shapes):
+        raise ValueError("a step's output must have the structure and shapes of the first step's")
+    ordered = (rest, first) if given.reverse else (first, rest)
+    pairs = zip(*(part.outputs for part in ordered), strict=True)
+    return rest._replace(outputs=[torch.cat(pair) for pair in pairs])
