@@ -39,7 +39,7 @@ _COMPUTING = (
 
 
 class NotConvertedWarning(UserWarning):
-    """Names what `accelerate` or `restore` left as it was, with the reasons."""
+    """Names what `accelerate`, `fuse` or `restore` left as it was, with the reasons."""
 
 
 def accelerate(model: Model) -> Model:
@@ -47,22 +47,28 @@ def accelerate(model: Model) -> Model:
 
     A layer whose result might change is left alone, and named in a `NotConvertedWarning`.
     """
+    left = convert_layers(model)
+    if not left and not any(isinstance(module, _OURS) for _, module in _modules(model)):
+        left["model"] = "it has no recurrent layer of torch.nn to convert"
+    warn_left_alone("accelerate", left)
+    return model
+
+
+def convert_layers(model: nn.Module) -> dict[str, str]:
+    """Returns the names of the layers that it left alone, with the reasons."""
     left = {}
     for name, module in _modules(model):
         if reason := _why_not_fused(module):
             left[name] = reason
         elif isinstance(module, tuple(_FUSED)) and not isinstance(module, tuple(_STOCK)):
-            _set_class(module, _fused_class(parametrize.type_before_parametrizations(module)))
+            set_class(module, _fused_class(parametrize.type_before_parametrizations(module)))
             if isinstance(module, nn.RNNBase) and _is_flattened_by_cudnn(module):
                 _give_own_storage(module)
-    if not left and not any(isinstance(module, _OURS) for _, module in _modules(model)):
-        left["model"] = "it has no recurrent layer of torch.nn to convert"
-    _warn("accelerate", left)
-    return model
+    return left
 
 
 def restore(model: Model) -> Model:
-    """Turn rnnfuse's layers and cells into `torch.nn`'s, in place. Returns `model`.
+    """Undo `fuse`, and turn rnnfuse's layers into `torch.nn`'s, in place. Returns `model`.
 
     Raises `ValueError`, and changes nothing, if one has an option that `torch.nn` lacks.
     """
@@ -76,7 +82,7 @@ def restore(model: Model) -> Model:
             continue
         if stored_dtypes(module):
             raise ValueError(f"cannot restore {name}: it is quantised")
-        kind = parametrize.type_before_parametrizations(module)
+        kind = class_as_written(module)
         stock = _STOCK.get(kind) or vars(kind).get("_unfused_class")
         if stock is None:
             left[name] = f"its class, {kind.__name__}, is derived from rnnfuse's"
@@ -85,14 +91,25 @@ def restore(model: Model) -> Model:
         if used := [f"{key}={value}" for key, value in options.items() if value != _OPTIONS[key]]:
             raise ValueError(f"cannot restore {name}: torch.nn has no {', '.join(used)}")
         changes.append((module, stock, options))
+    for module in model.modules():
+        if (kind := class_as_written(module)) is not parametrize.type_before_parametrizations(
+            module
+        ):
+            set_class(module, kind)
     for module, stock, options in changes:
-        _set_class(module, stock)
+        set_class(module, stock)
         for key in options:
             vars(module).pop(key, None)
         if isinstance(module, nn.RNNBase):
             torch_private.renew_flat_weights(module)
-    _warn("restore", left)
+    warn_left_alone("restore", left)
     return model
+
+
+def class_as_written(module: nn.Module) -> type:
+    """Its class, without what `fuse` and parametrisations have put on top."""
+    kind = parametrize.type_before_parametrizations(module)
+    return vars(kind).get("_class_as_written", kind)
 
 
 def survey(model: nn.Module) -> list[tuple[str, nn.Module, str | None]]:
@@ -106,7 +123,7 @@ def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return list(model.named_modules(prefix="model"))
 
 
-def _warn(function: str, left: dict[str, str]) -> None:
+def warn_left_alone(function: str, left: dict[str, str]) -> None:
     if left:
         lines = "".join(f"\n  {name}: {reason}" for name, reason in left.items())
         warnings.warn(f"rnnfuse.{function} left alone:{lines}", NotConvertedWarning, stacklevel=3)
@@ -175,7 +192,7 @@ def _new_fused(kind: type) -> Any:
     return object.__new__(_fused_class(kind))
 
 
-def _set_class(module: nn.Module, kind: type) -> None:
+def set_class(module: nn.Module, kind: type) -> None:
     if parametrize.is_parametrized(module):
         # PyTorch has put a generated subclass on top. Copies of the module share it, so it is
         # made again rather than changed.

@@ -261,22 +261,33 @@ def _let_gru_cells_be_traced() -> torch.library.Library:
 class SideEffect(NamedTuple):
     action: str
     stack: list[tuple[str, int]]  # of files and lines, where Dynamo has kept it
+    target: int | None = None  # the `id` of the object that is changed
+    attributes: frozenset[str] = frozenset()  # those of it that are assigned
 
 
 def side_effects() -> Iterator[SideEffect]:
     """In a Dynamo backend: what the function does besides running its graph."""
     output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output
     effects = output.side_effects
+    ids = {id(variable): target for target, variable in effects.id_to_variable.items()}
     for variable in effects._get_modified_vars():
         is_in_graph = variable.is_tensor() and not effects.store_attr_mutations.get(variable)
         if "Existing" in type(variable.mutation_type).__name__ and not is_in_graph:
             frames = (effects.mutation_user_stacks.get(variable) or [[]])[0]
             stack = [(frame.filename, frame.lineno) for frame in frames]
-            yield SideEffect("changes a variable or an object outside the step", stack)
+            action = "changes a variable or an object outside the step"
+            names = frozenset(effects.store_attr_mutations.get(variable, ()))
+            yield SideEffect(action, stack, ids.get(id(variable)), names)
     if output.random_calls:
         yield SideEffect("draws a random number in Python", [])
     if effects.tensor_hooks or output.backward_state:
         yield SideEffect("registers a hook, or calls a module that has one", [])
+
+
+def was_traced(container: object) -> bool:
+    """In a Dynamo backend: whether the function has looked at this list or dictionary."""
+    output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output
+    return id(container) in output.side_effects.id_to_variable
 
 
 def globals_read_by_backward() -> dict[str, Callable[[], Any]]:
@@ -469,6 +480,23 @@ class BeforeLoading:
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def buffer_bookkeeping(module: nn.Module) -> set[str]:
+    """What assigning to a buffer also writes to, though it leaves it as it was."""
+    return module._non_persistent_buffers_set
+
+
+def registered(module: nn.Module, name: str) -> Any:
+    """A parameter, buffer or child. Raises `KeyError` if there is none."""
+    for members in (module._parameters, module._buffers):
+        if name in members:
+            return members[name]
+    return module._modules[name]
 
 
 def read_linears(

@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import rnnfuse
+from rnnfuse import torch_private
 from rnnfuse.backends import cpu_compiler
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.compiler import expressions, pointwise
@@ -76,7 +77,7 @@ def test_a_refusal_is_found_as_quickly_as_a_program(builds):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-@pytest.mark.parametrize("place", [(dynamo, "_side_effect_refusal"), (cpu_compiler, "load")])
+@pytest.mark.parametrize("place", [(torch_private, "side_effects"), (cpu_compiler, "load")])
 @pytest.mark.filterwarnings("ignore::rnnfuse.EagerLoopWarning")
 def test_a_failure_that_passes_is_not_kept(error, place, passes, monkeypatch):
     def failing(*_):

@@ -10,6 +10,7 @@ import textwrap
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
+from itertools import filterfalse
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 _MOST_CAPTURES = 64  # of one step's code. Guards are tried in turn, so they then start afresh.
 _KEEP_IN_STATE = "Carry it in the state as a tensor, or do that outside the step."
 
+# Called once Dynamo has traced a step. It says why what the step does in Python rules out a kernel.
+Judge = Callable[[], Unfusable | None]
+
 
 class Found(NamedTuple):
     captured: "CapturedStep"
@@ -44,6 +48,7 @@ class Examples(NamedTuple):
 
 class _ThreadState(threading.local):
     found: Found | None = None
+    judge: Judge | None = None  # of the capture that is under way
 
 
 _thread = _ThreadState()
@@ -110,12 +115,13 @@ class Frame:
         found, _ = _call(self._look_up, step, examples)
         return found if found and found.captured.is_bound else None
 
-    def capture(self, step: Step, given: Arguments) -> Found:
+    def capture(self, step: Step, given: Arguments, judge: Judge) -> Found:
         """Raises `Transient` where Dynamo gives up, and so leaves no guards."""
         if self._captures >= _MOST_CAPTURES:
             self._start()
         self._captures += 1
         examples = _new_examples(given)
+        _thread.judge = judge
         try:
             with torch_private.dynamo_settings(recompile_limit=2 * _MOST_CAPTURES):
                 compiled = torch.compile(
@@ -126,6 +132,8 @@ class Frame:
             raise
         except Exception as error:
             raise _graph_break(error) from None
+        finally:
+            _thread.judge = None
         if found is None:
             raise Transient("`torch.compile` is turned off", "Turn it on to fuse the step.")
         if not found.captured.is_bound:
@@ -156,7 +164,8 @@ def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
     torch_private.mark_python_floats(module)
     captured = CapturedStep(module)
     captured.backward_settings = torch_private.globals_read_by_backward()
-    captured.refusal = _side_effect_refusal()
+    assert _thread.judge is not None
+    captured.refusal = _thread.judge()
 
     def hand_back(*arguments: Any) -> Sequence[Tensor]:
         if refusal := captured.refusal:  # raising also keeps Dynamo from replaying a side effect
@@ -167,8 +176,15 @@ def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
     return hand_back
 
 
-def _side_effect_refusal() -> Unfusable | None:
-    for effect in torch_private.side_effects():
+def is_capturing() -> bool:
+    return _thread.judge is not None
+
+
+def side_effect_refusal(
+    is_undone: Callable[[torch_private.SideEffect], bool] = lambda effect: False,
+) -> Unfusable | None:
+    """A `Judge`. It passes over the changes that the step itself undoes before it returns."""
+    for effect in filterfalse(is_undone, torch_private.side_effects()):
         origin = Origin.innermost("", effect.stack)
         return Unfusable(f"{_written(origin)} {effect.action}", _KEEP_IN_STATE, origin)
     return None
@@ -235,7 +251,7 @@ def frame_for(code: Hashable) -> Frame:
 def captured(step: Step, given: Arguments) -> Found:
     """For a use that is not repeated often, such as an export."""
     frame = frame_for(code_of(step))
-    return frame.find(step, examples_for(given)) or frame.capture(step, given)
+    return frame.find(step, examples_for(given)) or frame.capture(step, given, side_effect_refusal)
 
 
 def origin_of(step: Any) -> Origin | None:

@@ -34,6 +34,13 @@ class Place(NamedTuple):
     number: int
 
 
+class StepNodes(NamedTuple):
+    states: list[fx.Node]
+    others: list[fx.Node]  # the graph's other placeholders
+    next_states: list[fx.Node]
+    outputs: list[fx.Node]
+
+
 class CapturedStep:
     """`arguments`, here and below, are the values of the graph's placeholders in one call."""
 
@@ -104,6 +111,19 @@ class CapturedStep:
     def tensor_arguments(self) -> list[int]:
         """The places of the arguments that are weights or other tensors of the user's."""
         return [k for k in self._externals if not self._floats.reads(self._placeholders[k])]
+
+    def nodes(self) -> "StepNodes":
+        """Where the step's tensors are in Dynamo's graph."""
+        nodes: dict[str, Any] = {"outputs": self._outputs}
+        for node, place in zip(self._placeholders, self._places, strict=True):
+            nodes.setdefault(place.among, {})[place.number] = node
+        states = nodes.get("states", {})
+        return StepNodes(
+            states=[states[k] for k in range(len(states))],
+            others=[node for node in self._placeholders if node not in states.values()],
+            next_states=_taken(self._next_states, nodes),
+            outputs=_taken(self._results, nodes),
+        )
 
     def run(
         self, arguments: Sequence[Any], states: Sequence[Tensor], inputs: Sequence[Tensor]

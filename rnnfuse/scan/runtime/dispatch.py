@@ -18,7 +18,7 @@ from rnnfuse.layer.tensors import describe, is_plain
 from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo
-from rnnfuse.scan.capture.dynamo import Examples, Found, Frame
+from rnnfuse.scan.capture.dynamo import Examples, Found, Frame, Judge
 from rnnfuse.scan.loop import Scanned, Step
 from rnnfuse.scan.runtime import build, fallback
 from rnnfuse.scan.runtime.explain import explained
@@ -44,6 +44,13 @@ class _Site:
     misses: int = 0
 
 
+class Lookup(NamedTuple):
+    site: _Site
+    backend: str
+    found: Found
+    is_new: bool  # whether this call has captured the step
+
+
 class _Choice(NamedTuple):
     program: Program
     found: Found
@@ -65,8 +72,9 @@ def run(
     if is_short or current.forced == selection.REFERENCE:
         return loop.run(step, given)
     try:
-        if choice := _choose(step, given, recompute):
-            return _run_program(choice, given)
+        lookup = look_up(step, given)
+        if scanned := lookup and run_fused(step, given, lookup, recompute):
+            return scanned
     except Unfusable as error:
         refusal = error.without_frames()
     else:
@@ -76,20 +84,38 @@ def run(
     return fallback.run(step, given, refusal, context)
 
 
-def _choose(step: Step, given: Arguments, recompute: bool) -> _Choice | None:
-    """`None` if the call is too small to repay a program."""
+def look_up(
+    step: Step, given: Arguments, judge: Judge = dynamo.side_effect_refusal
+) -> Lookup | None:
+    """The step's capture, or `None` if a state is empty. Raises `Unfusable`, and runs no step."""
     site = _site(step, given)
     if site.is_empty:
         return None
     backend = selection.choose(site.on_device)
     if backend == selection.REFERENCE:
         raise Unfusable(selection.why_no_kernel(site.on_device))
-    found = site.frame.find(step, site.examples)
-    program = found and found.captured.variants.get(build.key(found, given, backend))
-    if found is None or program is None:
+    if found := site.frame.find(step, site.examples):
+        return Lookup(site, backend, found, is_new=False)
+    with fallback.attempting(step, given):
+        _count_miss(site)
+        return Lookup(site, backend, site.frame.capture(step, given, judge), is_new=True)
+
+
+def run_fused(step: Step, given: Arguments, lookup: Lookup, recompute: bool) -> Scanned | None:
+    """Runs every step or none: it raises `Unfusable`, or gives `None` for a call that is too small
+    to repay a program, with no loop and no warning.
+    """
+    choice = _choose(step, given, lookup, recompute)
+    return choice and _run_program(choice, given)
+
+
+def _choose(step: Step, given: Arguments, lookup: Lookup, recompute: bool) -> _Choice | None:
+    site, backend, found, is_new = lookup
+    program = found.captured.variants.get(build.key(found, given, backend))
+    if program is None:
         with fallback.attempting(step, given):
-            _count_miss(site)
-            found = found or site.frame.capture(step, given)
+            if not is_new:
+                _count_miss(site)
             program = build.program(found, site.examples, given, backend)
     else:
         site.misses = 0
