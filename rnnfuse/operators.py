@@ -2,13 +2,15 @@
 
 PyTorch composes each of these operators of simpler ones, and has no kernel of its own at the keys
 where ours go. Tracers and exporters record the operator before it gets there.
+
+On a GPU the choice comes first: a call that the kernels have not won goes on to PyTorch untouched.
 """
 
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -18,13 +20,19 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnnfuse import calls, torch_private
 from rnnfuse.backends import stock
+from rnnfuse.backends.gpu.autotune import BadSetting
+from rnnfuse.backends.selection import current
 from rnnfuse.calls import detour
+from rnnfuse.calls.operator_baseline import goes_to_cudnn, kernels_win
 from rnnfuse.cells import CELLS, Cell
 from rnnfuse.layer import BackendUnavailable
 from rnnfuse.layer.options import STEP, Options
 from rnnfuse.layer.tensors import describe
 from rnnfuse.layer.values import autocast_dtype
-from rnnfuse.torch_private import is_any_autocast_enabled, is_plain_mode
+from rnnfuse.torch_private import (
+    is_any_autocast_enabled,
+    is_plain_mode,
+)
 
 # `inference_mode` skips autograd's keys and comes to the last one. A kernel at a device's own key
 # would keep exporters from decomposing the operator.
@@ -33,6 +41,7 @@ _KEYS = ("AutogradCPU", "AutogradCUDA", "BackendSelect")
 _CELLS: dict[Any, Cell] = {
     (cell.stock, cell.projected): cell for cell in CELLS.values() if cell.stock
 }
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Enabled:
@@ -102,7 +111,7 @@ def _kernels() -> dict[Any, tuple[Callable[..., Any], ...]]:
     found = {}
     for name, cell in ((name, cell) for (name, narrow), cell in _CELLS.items() if not narrow):
         layers, step = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_cell")
-        kernels: dict[Any, Any] = {layers.input: _dense, layers.data: _packed, step.default: _step}
+        kernels: dict[Any, Any] = {layers.input: _dense, layers.data: _layers, step.default: _step}
         for operator, kernel in kernels.items():
             original = torch_private.own_implementation(operator)
             ours = partial(_call, kernel, cell, operator, original)
@@ -126,7 +135,7 @@ def _call(kernel: Any, cell: Cell, operator: Any, original: Any, *args: Any) -> 
         return (operator.decompose if torch_private.is_dispatching_in_python() else original)(*args)
     try:
         results = kernel(cell, *args)
-    except (BackendUnavailable, torch.OutOfMemoryError):
+    except (BackendUnavailable, BadSetting, torch.OutOfMemoryError):
         raise
     except (RuntimeError, TypeError, ValueError) as error:
         # PyTorch has its own words for a mistake, but would not notice storage that has shrunk.
@@ -137,18 +146,13 @@ def _call(kernel: Any, cell: Cell, operator: Any, original: Any, *args: Any) -> 
 
 
 def _dense(cell: Cell, x: Tensor, hx: Any, *rest: Any) -> Any:
-    return _layers(cell, x, x, hx, *rest)
-
-
-def _packed(cell: Cell, x: Tensor, batch_sizes: Tensor, hx: Any, *rest: Any) -> Any:
-    results = _layers(cell, PackedSequence(x, batch_sizes), x, hx, *rest)
-    return results and (results[0].data, *results[1:])
+    return _layers(cell, x, None, hx, *rest)
 
 
 def _layers(
     cell: Cell,
-    input: Any,
     x: Tensor,
+    batch_sizes: Tensor | None,
     hx: Any,
     weights: list[Tensor],
     bias: bool,
@@ -157,30 +161,61 @@ def _layers(
     training: bool,
     bidirectional: bool,
     batch_first: bool = False,
+    compare: bool = True,
 ) -> Any:
-    state = (hx,) if cell.states == 1 else hx
+    state, packed = (hx,) if cell.states == 1 else hx, batch_sizes is not None
     each, spare = divmod(len(weights), max(1, layers) * (1 + bidirectional))
-    _check_dtypes(x, state, weights[0] if weights else x)
     cell = _CELLS.get((cell.stock, each % 2 == 1), cell)
     fits = layers > 0 and not spare and each == len(cell.names) - 2 * (not bias)
-    if not fits or x.dim() != 2 + (x is input):
+    if not fits or x.dim() != 3 - packed:
         raise ValueError("the arguments do not describe a stack of layers")
     options = Options("output", bidirectional, batch_first, training, dropout if training else 0.0)
     parameters = cell.arrange(weights, bias)
-    if not (is_any_autocast_enabled() and _keeps_float32(cell, input, x, state)):
-        return calls.run(cell, options, input, state, parameters, None, None, True)
-    narrow = autocast_dtype(x)
+    on_gpu = x.is_cuda and not current.forced
+    if on_gpu and compare:
+        given = x, batch_sizes, state, parameters
+        if not kernels_win(_layers, cell, options, *given):
+            return None
+    input = x if batch_sizes is None else PackedSequence(x, batch_sizes)
+    if is_any_autocast_enabled() and autocast_dtype(x):
+        results = _under_autocast(cell, options, input, x, state, parameters, on_gpu)
+    else:
+        _check_dtypes(state, weights[0], allowed=(x.dtype,))
+        results = calls.run(cell, options, input, state, parameters, None, None, True, on_gpu)
+    return (results[0].data, *results[1:]) if results and packed else results
+
+
+def _under_autocast(
+    cell: Cell,
+    options: Options,
+    input: Any,
+    x: Tensor,
+    state: Sequence[Tensor],
+    parameters: list[Any],
+    kernels_won: bool,
+) -> Any:
+    """A layer in the dtypes that PyTorch's has there."""
+    run = partial(calls.run, cell, options, may_decline=True, kernels_won=kernels_won)
+    narrow = torch.get_autocast_dtype(x.device.type)
+    if goes_to_cudnn(x):
+        _check_dtypes(state, parameters[0], allowed=_AUTOCAST_DTYPES)
+        torch.set_autocast_dtype(x.device.type, torch.float16)  # for this thread alone
+        try:
+            return run(input, state, parameters)
+        finally:
+            torch.set_autocast_dtype(x.device.type, narrow)
+    _check_dtypes(state, parameters[0], allowed=(narrow, torch.float32))
+    if not _keeps_float32(cell, input, x, state):
+        return run(input, state, parameters)
     with torch_private.without_autocast():  # the CPU kernels are no slower in float32
-        results = calls.run(cell, options, input.float(), state, parameters, None, None, True)
+        results = run(input.float(), state, parameters)
     if results and cell.projected:  # `h` comes straight from a product
         return *(part.to(narrow) for part in results[:2]), *results[2:]
     return results
 
 
-def _check_dtypes(x: Tensor, state: Any, weight: Tensor) -> None:
+def _check_dtypes(state: Sequence[Tensor], weight: Tensor, allowed: Sequence[object]) -> None:
     """Our layers take more mixtures than PyTorch's, or give them another dtype."""
-    narrow = autocast_dtype(x) if is_any_autocast_enabled() else None
-    allowed = (x.dtype,) if narrow is None else (narrow, torch.float32)
     if state[0].dtype != state[-1].dtype or not (
         state[0].dtype in allowed and weight.dtype in allowed
     ):
@@ -189,7 +224,7 @@ def _check_dtypes(x: Tensor, state: Any, weight: Tensor) -> None:
 
 def _keeps_float32(cell: Cell, input: Any, x: Tensor, state: Any) -> bool:
     """Whether PyTorch's layer would carry a float32 state under autocast, as its own loop does."""
-    if not x.is_cpu or autocast_dtype(x) is None or state[-1].dtype != torch.float32:
+    if not x.is_cpu or state[-1].dtype != torch.float32:
         return False
     rectangular = x is input or input.batch_sizes[0] == input.batch_sizes[-1]
     by_onednn = cell.states > 1 and not cell.projected and bool(rectangular)
@@ -197,11 +232,27 @@ def _keeps_float32(cell: Cell, input: Any, x: Tensor, state: Any) -> bool:
 
 
 def _step(
-    cell: Cell, x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+    cell: Cell,
+    x: Tensor,
+    hx: Any,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Any = None,
+    b_hh: Any = None,
+    compare: bool = True,
 ) -> Any:
     if x.dim() != 2:
         raise ValueError("the operator takes a batch")
-    state = (hx,) if cell.states == 1 else hx
-    _check_dtypes(x, state, w_ih)
-    results = calls.run(cell, STEP, x, state, (w_ih, w_hh, b_ih, b_hh), None, None, True)
-    return results[0] if results and cell.states == 1 else results
+    state, parameters = (hx,) if cell.states == 1 else hx, (w_ih, w_hh, b_ih, b_hh)
+    on_gpu = x.is_cuda and not current.forced
+    if on_gpu and compare and not kernels_win(_step, cell, STEP, x, None, state, parameters):
+        return None
+    narrow = autocast_dtype(x) if is_any_autocast_enabled() else None
+    _check_dtypes(state, w_ih, allowed=(x.dtype,) if narrow is None else (narrow, torch.float32))
+    results = calls.run(cell, STEP, x, state, parameters, None, None, True, on_gpu)
+    if not results or cell.states > 1:
+        return results
+    if cell.carries and x.is_cpu and not hx.is_contiguous():
+        # There PyTorch's GRU ends in arithmetic on `h`, whose layout the result takes.
+        return torch.empty_like(hx, dtype=results[0].dtype).copy_(results[0])
+    return results[0]

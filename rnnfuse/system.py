@@ -4,11 +4,26 @@ import ctypes
 import os
 import platform
 import re
+import signal
 from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def die_with_parent(parent: int) -> None:
+    """Has this process killed when the thread that started it ends, however that comes about.
+
+    A child runs this file by its path, to be quick, so it may import only the standard library.
+    """
+    arguments = map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0))
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, *arguments):
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
+    if os.getppid() != parent:  # it died before that call
+        raise SystemExit("the parent process has ended")
 
 
 def processor() -> str:

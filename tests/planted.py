@@ -1,27 +1,28 @@
-"""Makes the CPU stand in for a GPU under the planner: the emulated step tier, with planted faults
+"""Makes the CPU stand in for a GPU under the autotuner: the emulated step tier, with planted faults
 and stated times, against a cuDNN that has the real one's interface, autograd formula and limits.
 """
 
 import threading
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import torch
 from torch.backends.cudnn.rnn import get_cudnn_mode
 
 from rnnfuse import calls
-from rnnfuse.backends import selection, stock
+from rnnfuse.backends import cuda, selection, stock, triton
 from rnnfuse.backends.cuda.step import StepKernel
-from rnnfuse.backends.gpu import contest, planner, search, trial
+from rnnfuse.backends.gpu import autotune, benchmark, comparison, worker
+from rnnfuse.backends.gpu.plan import Timing
 from rnnfuse.backends.gpu.replay import memory_at
 from rnnfuse.backends.gpu.script import Run
+from rnnfuse.calls.workload import StockWorkload
 from rnnfuse.layer import contract
 from rnnfuse.torch_private import with_autograd
 from tests.emulator import EmulatedDevice
 
 
-def is_planning():
-    return threading.current_thread().name == trial.THREAD
+def is_tuning():
+    return threading.current_thread().name == "rnnfuse-autotune"
 
 
 def line(host, device, slope=0):
@@ -50,34 +51,31 @@ class Planted:
 
 
 class Bench:
-    """`used` logs the passes of users' calls, and `tried` whom the planner ran.
+    """`used` logs the passes of users' calls, and `tried` whom the autotuner ran.
 
-    Each timed call really runs, once, and is then given the stated time of whoever ran it.
+    A thread stands in for the child process, and `children` counts those. Each timed call really
+    runs, once, and is then given the stated time of whoever ran it.
     """
 
     def __init__(self, monkeypatch):
         self.monkeypatch, self.kernels, self.reason = monkeypatch, [], None
-        self.incumbent_seconds, self.capturing, self.latest = line(2, 2), False, None
+        self.baseline_seconds, self.capturing, self.latest = line(2, 2), False, None
+        self.no_child = None  # what starting one raises
         self.restart()
-        sources = {
-            "cuda": SimpleNamespace(
-                unavailable=lambda _: self.reason, candidates=lambda _: self.kernels
-            ),
-            "triton": SimpleNamespace(unavailable=lambda _: "Triton is not installed"),
-        }
         monkeypatch.setenv("RNNFUSE_PLAN_AFTER", "0")
-        monkeypatch.setattr(search, "_source", sources.get)
-        monkeypatch.setattr(search, "_is_tried", lambda _: True)
-        monkeypatch.setattr(search, "BUDGET_SECONDS", float("inf"))
-        monkeypatch.setattr(trial, "_MOST_TIMED_STEPS", 3)
-        monkeypatch.setattr(trial, "_ENOUGH_TIMED_STEPS", 3)
+        monkeypatch.setattr(cuda, "unavailable", lambda _: self.reason)
+        monkeypatch.setattr(cuda, "candidates", lambda _: self.kernels)
+        monkeypatch.setattr(triton, "unavailable", lambda _: "Triton is not installed")
+        monkeypatch.setattr(autotune, "_is_checked", lambda _: True)
+        monkeypatch.setattr(autotune, "ChildWorker", self._child)
+        monkeypatch.setattr(autotune, "is_capturing", lambda _: self.capturing)
+        monkeypatch.setattr(benchmark, "_MOST_TIMED_STEPS", 3)
+        monkeypatch.setattr(benchmark, "_ENOUGH_TIMED_STEPS", 3)
+        monkeypatch.setattr(benchmark.Benchmark, "time_call", self._time_call)
         monkeypatch.setattr(
             selection, "choose", lambda _: selection.current.forced or selection.GPU
         )
-        for module in (trial, contest):
-            monkeypatch.setattr(module, "times_of", self._times_of)
-        for module in (search, contest):
-            monkeypatch.setattr(module, "capture_test", lambda _: lambda: self.capturing)
+        monkeypatch.setattr(StockWorkload, "_set_switches", lambda _: None)  # of this process
         for owner, name in ((stock.Stack, "run"), (stock, "step")):
             monkeypatch.setattr(owner, name, self._noting(getattr(owner, name)))
 
@@ -88,15 +86,15 @@ class Bench:
 
     def restart(self):
         """As a new process would start: with only the disk cache."""
-        self.monkeypatch.setattr(planner, "_searches", {})
-        self.monkeypatch.setattr(planner, "_contests", {})
+        self.monkeypatch.setattr(autotune, "_autotuners", {})
+        self.monkeypatch.setattr(comparison, "_comparisons", {})
         contract._prepared.cache_clear()
         stock._stack_of_one.cache_clear()
         calls._prepared.clear()
-        self.used, self.tried, self.timed = [], set(), []
+        self.used, self.tried, self.timed, self.children = [], set(), [], 0
 
     def note(self, direction, name):
-        if is_planning():
+        if is_tuning():
             self.tried.add(name)
             self.latest = name
         else:
@@ -115,13 +113,18 @@ class Bench:
 
         return noted
 
-    def _times_of(self, call_at, lengths, device):
-        for steps in lengths:
-            call_at(steps)()
-        self.timed.append(self.latest)
+    def _child(self, subject, seconds):
+        self.children += 1
+        if self.no_child:
+            raise self.no_child
+        return worker.ThreadWorker(subject, seconds, torch.device("cpu"))
+
+    def _time_call(self, call, steps):
+        call()
+        if steps == 1:
+            self.timed.append(self.latest)
         stated = {kernel.name: kernel.seconds for kernel in self.kernels}
-        seconds = stated.get(self.latest, self.incumbent_seconds)
-        return [(steps, *seconds(steps)) for steps in lengths]
+        return Timing(steps, *stated.get(self.latest, self.baseline_seconds)(steps))
 
 
 def _views(flat, weights, each):

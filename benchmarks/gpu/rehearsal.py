@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from rnnfuse.backends.cuda import driver
-from rnnfuse.backends.gpu import trial
+from rnnfuse.backends.gpu import benchmark
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -19,5 +19,5 @@ def device_of_this_process(rehearse: bool) -> torch.device:
 
     emulated = EmulatedDevice()
     driver.device_for = lambda device: emulated
-    trial._MOST_TIMED_STEPS, trial._REPEATS = 2, 1  # an emulated time says nothing
+    benchmark._MOST_TIMED_STEPS, benchmark._REPEATS = 2, 1  # an emulated time says nothing
     return torch.device("cpu")

@@ -9,9 +9,8 @@ import torch
 from rehearsal import device_of_this_process
 
 from rnnfuse.accuracy import Case
-from rnnfuse.backends.gpu.plan import Kind, kind_of
-from rnnfuse.backends.gpu.search import candidates
-from rnnfuse.backends.gpu.trial import Trial
+from rnnfuse.backends.gpu.benchmark import Benchmark
+from rnnfuse.backends.gpu.plan import Config, candidates, config_of
 from rnnfuse.backends.selection import GPU
 from rnnfuse.bench import rows
 from rnnfuse.bench.workloads import MODES, Workload
@@ -48,7 +47,7 @@ LAYERS = (
 REHEARSED = (_layer("gru", 2, 2, 8, "float32", layers=2, options=("packed",)),)
 
 
-def _kind(workload: Workload, rehearse: bool, training: bool = True) -> Kind:
+def _kind(workload: Workload, rehearse: bool, training: bool = True) -> Config:
     w, is_cell = workload, "one_step" in workload.options
     case = Case(
         *(w.cell, 1, w.batch, w.hidden, getattr(torch, w.dtype)),
@@ -56,7 +55,9 @@ def _kind(workload: Workload, rehearse: bool, training: bool = True) -> Kind:
         ragged="packed" if "packed" in w.options else None,
         tf32=w.dtype == "float32" and w.cell != "lswm" and not is_cell,
     )
-    return kind_of(case.build(device_of_this_process(rehearse))[0], tuple(GPU.split("+")), training)
+    return config_of(
+        case.build(device_of_this_process(rehearse))[0], tuple(GPU.split("+")), training
+    )
 
 
 def kernel_names(workloads: Sequence[Workload], rehearse: bool) -> list[list[str]]:
@@ -67,7 +68,7 @@ def prepare(workload: Workload, name: str, rehearse: bool) -> None:
     """Compiles a kernel into the cache, and raises unless it is right."""
     for training in (False, True):
         kind = _kind(workload, rehearse, training)
-        Trial(kind, workload.batch, workload.steps).check(candidates(kind)[0][name])
+        Benchmark(kind, workload.batch, workload.steps).check(name)
 
 
 def measure_call(workload: Workload, rehearse: bool) -> list[rows.Row]:
@@ -90,6 +91,6 @@ def time_kernels(workload: Workload, names: Sequence[str], rehearse: bool) -> di
     found: dict[str, Any] = {}
     for mode in MODES:
         kind = _kind(workload, rehearse, mode == "training")
-        trial, kernels = Trial(kind, workload.batch, workload.steps), candidates(kind)[0]
-        found[mode] = {name: trial.time(kernels[name]) for name in names}
+        benchmark = Benchmark(kind, workload.batch, workload.steps)
+        found[mode] = {name: benchmark.time(name) for name in names}
     return {mode: dict.fromkeys(names) for mode in MODES} if rehearse else found

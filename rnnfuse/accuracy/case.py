@@ -7,13 +7,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rnnfuse.cells import CELLS, Parameters
+from rnnfuse.cells import CELLS, Cell, Parameters
 from rnnfuse.layer import Batch, Layer, Results, state_dtype
 
 
 @dataclass(frozen=True)
 class Case:
-    cell: str
+    cell: str | Cell  # a built-in one may go by its name
     steps: int
     batch: int
     hidden: int
@@ -40,7 +40,8 @@ class Case:
         Cases that differ only in their batch and length can share their `parameters`.
         """
         generator = torch.Generator().manual_seed(self.seed)
-        cell, hidden, carried = CELLS[self.cell], self.hidden, state_dtype(self.dtype)
+        cell = CELLS[self.cell] if isinstance(self.cell, str) else self.cell
+        hidden, carried = self.hidden, state_dtype(self.dtype)
         input_size = self.input_size or hidden
         output = (self.proj_size or max(1, hidden * 2 // 3)) if cell.projected else hidden
 
@@ -51,7 +52,12 @@ class Case:
             return uniform(*shape).mul_(2).sub_(1).mul_(scale).add_(centre).to(device, self.dtype)
 
         def parameter(name: str, shape: tuple[int, ...]) -> Tensor | None:
+            if cell.generated and name == cell.names[-1]:  # the step's constants
+                numbers = torch.tensor(cell.numbers, dtype=self.dtype, device=device)  # type: ignore[attr-defined]
+                return numbers.repeat_interleave(hidden)
             unprojected = name in cell.projection and input_size == hidden
+            if cell.generated and name == cell.names[0]:
+                unprojected = input_size == cell.inputs * hidden
             if unprojected or (name.startswith("bias") and not self.bias):
                 return None
             if name.startswith("gain"):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rnnfuse.accuracy.outcomes import Named, map_floats, moved, name_all, run_eager
-from rnnfuse.accuracy.rule import Device, Nudge, hold, unchanged
+from rnnfuse.accuracy.rule import AccuracyError, Device, Nudge, hold, unchanged
 from rnnfuse.layer import Backend, Layer, Needs, Results, state_dtype
 
 
@@ -27,7 +27,22 @@ class Gate:
     def check(self, backend: Backend) -> float:
         """Raises `AccuracyError`, or returns the largest share of an error bound used."""
         layer = self._layer
-        return hold(self._outcomes(backend), self._eager, layer.x.dtype, layer.tf32, self._room)
+        actual, eager = self._outcomes(backend), self._eager
+        if layer.cell.generated:  # a user's step may be undefined on these numbers
+            exact = self._eager(torch.float64, unchanged, False)
+            finite = {name: value.isfinite() for name, value in exact.items()}
+            for name in finite.keys() & actual.keys():
+                # Autograd makes NaN of a zero times an infinite slope, even in padding.
+                if not name.startswith("grad") and not torch.equal(
+                    actual[name].isfinite(), finite[name]
+                ):
+                    raise AccuracyError(f"{name} is not finite just where the reference is")
+            actual = _where(finite, actual)
+
+            def eager(dtype: torch.dtype, nudge: Nudge, tf32: bool) -> Named:
+                return _where(finite, self._eager(dtype, nudge, tf32))
+
+        return hold(actual, eager, layer.x.dtype, layer.tf32, self._room)
 
     def _outcomes(self, backend: Backend) -> Named:
         layer, grads = moved(self._layer, self._grads, self._device)
@@ -44,3 +59,7 @@ class Gate:
         nearby = moved(layer, grads, device)
         named = {name: value.cpu() for name, value in run_eager(*nearby, dtype, tf32).items()}
         return self._known.setdefault(dtype, named) if nudge is unchanged else named
+
+
+def _where(masks: Named, named: Named) -> Named:
+    return {name: value.where(masks[name], 0) for name, value in named.items()}

@@ -14,7 +14,7 @@ from torch.autograd import set_multithreading_enabled
 
 from rnnfuse import torch_private
 from rnnfuse.autograd import higher
-from rnnfuse.autograd.signature import SCHEMA, Signature, flatten
+from rnnfuse.autograd.signature import SCHEMA, Signature
 from rnnfuse.backends import selection, stock
 from rnnfuse.layer import (
     Backend,
@@ -50,7 +50,7 @@ def _forward(tensors: Sequence[Tensor], *fields: Any) -> list[Tensor]:
     checks.check_layer(layer, signature.autocast)
     with torch_private.without_autocast():  # the dtype was settled by the caller
         try:
-            if _stock_serves(signature, layer, signature.save):
+            if _runs_on_stock(signature, layer):
                 results, tape = stock.run_layer(layer), _empty_tape(signature, layer)
             else:
                 backend = _backend(signature, layer, signature.save)
@@ -74,7 +74,7 @@ def _backward(
     checks.check_layer(layer, signature.autocast, grads)
     checks.check_tape(tape, _empty_tape(signature, layer._replace(x=layer.x.to("meta"))))
     with torch_private.without_autocast():
-        if _stock_serves(signature, layer, True):
+        if _runs_on_stock(signature, layer):
             return _without_tape(stock.run_layer, signature, inputs, grads, needs)
         try:
             backend = _backend(signature, layer, True)
@@ -119,34 +119,19 @@ def _flat(run: _Run, signature: Signature, *tensors: Tensor) -> tuple[Tensor, ..
     return *sequences, *final
 
 
-def _stock_serves(signature: Signature, layer: Layer, training: bool) -> bool:
-    """With a tape, both passes get the same answer."""
+def _runs_on_stock(signature: Signature, layer: Layer) -> bool:
+    """On a GPU, a layer that cuDNN can take is cuDNN's, unless a backend is forced.
+
+    The rule is fixed, and uses no timing, so that both passes get the same answer.
+    """
     name = signature.backend if signature.save else selection.choose(layer.x)
     if name != selection.GPU:
         no_kernel = name == selection.REFERENCE and not selection.current.forced
         return name == selection.STOCK or (no_kernel and stock.can_run([Kind.of(layer)]))
-    kinds = [Kind.of(layer)]
-    if signature.recompute or not stock.can_run(kinds):
+    if signature.recompute or not stock.can_run([Kind.of(layer)]):
         return False
-    from rnnfuse.backends.gpu.trial import layer_call
-
-    def contender(kernels: bool, steps: int) -> Callable[[], object]:
-        return layer_call(planner if kernels else _Stock(), layer, training, steps)
-
-    planner: Any = selection.get(name)
-    contest = planner.contest(kinds, training, False)
-    unfit = layer.batch.steps > stock.most_steps(kinds)
-    return not contest.prefers_kernels(layer.batch, contender, signature.save, unfit)
-
-
-class _Stock:
-    """What the operators do with PyTorch's own, in the form of a backend, to be timed."""
-
-    def forward(self, layer: Layer, save: bool) -> tuple[Results, Sequence[Tensor]]:
-        return stock.run_layer(layer), ()
-
-    def backward(self, layer: Layer, tape: Any, grads: Results, needs: Needs) -> object:
-        return _without_tape(stock.run_layer, *flatten(layer, selection.STOCK, False), grads, needs)
+    gates = layer.directions * layer.cell.inputs * layer.hidden
+    return layer.batch.steps <= stock.most_steps(layer.batch.size, layer.x.shape[1], gates)
 
 
 def _plain(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from rnnfuse.backends.gpu.hardware import capture_test, stream_of
-from rnnfuse.torch_private import cudnn_flatten, write_count
+from rnnfuse.backends.gpu.hardware import is_capturing, stream_of
+from rnnfuse.torch_private import cudnn_flatten
 
 # Buffers that await a backward pass. A decoder that calls its layer at every step shares one.
 _in_use: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
@@ -44,14 +44,11 @@ class Layout:
         in_place = [weight.data_ptr() - start for weight in weights] == self._offsets
         return in_place and all(map(Tensor.is_contiguous, weights))
 
-    def gather(self, weights: Sequence[Tensor], sources: Sequence[Tensor], saved: bool) -> Tensor:
-        """The buffer, filled afresh. `weights` are `sources`, or autocast's copies of them."""
+    def gather(self, weights: Sequence[Tensor], saved: bool) -> Tensor:
+        """The buffer, filled afresh."""
         like, key, pieces = weights[0], None, []
-        if saved and not capture_test(like.device)():  # a graph must own what it writes to
-            places = *map(id, sources), *map(Tensor.data_ptr, sources)
-            # Autograd would not notice a write to the source of a copy.
-            writes = () if weights is sources else tuple(map(write_count, sources))
-            key = places, writes, like.dtype, stream_of(like.device)
+        if saved and not is_capturing(like.device):  # a graph must own what it writes to
+            key = *map(id, weights), *map(Tensor.data_ptr, weights), stream_of(like.device)
         flat = _in_use.get(key)
         with torch.no_grad():
             for k, count in self._pieces:
@@ -61,5 +58,5 @@ class Layout:
                 return flat
             flat = torch.cat(pieces)
         if key:
-            _in_use[key], flat.sources = flat, sources  # type: ignore[attr-defined]  # keeps the ids
+            _in_use[key], flat.weights = flat, weights  # type: ignore[attr-defined]  # keeps the ids
         return flat

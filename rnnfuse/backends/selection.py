@@ -18,7 +18,7 @@ from rnnfuse.torch_private import constant_result
 BackendName = Literal["cpu", "cuda", "triton", "reference"]
 KERNEL_BACKENDS = ("cpu", "cuda", "triton")
 REFERENCE = "reference"
-GPU = "cuda+triton"  # the default there, which alone competes with PyTorch's own operator
+GPU = "cuda+triton"  # the default there, which alone is compared with the cuDNN baseline
 STOCK = "stock"  # for an operator: PyTorch's own runs the layer, and there is no tape
 
 

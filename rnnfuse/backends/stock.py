@@ -40,10 +40,22 @@ def can_run(kinds: Sequence[Kind]) -> bool:
     return len(biases) == 1 and kind.size > 0 and kind.input_size > 0
 
 
-def most_steps(kinds: Sequence[Kind]) -> int:
-    kind = kinds[0]
-    widest = max(kind.input_size, kind.directions * kind.cell.inputs * kind.hidden)
-    return max(1, min(_MOST_STEPS, _MOST_ELEMENTS // (kind.size * widest)))
+def most_steps(size: int, input_size: int, gates: int) -> int:
+    """That cuDNN takes, for a batch of this `size` and a step's `gates` in all directions."""
+    return max(1, min(_MOST_STEPS, _MOST_ELEMENTS // (size * max(input_size, gates))))
+
+
+def operator_name(device: torch.device, dtype: torch.dtype) -> str:
+    """Who runs a stock layer."""
+    return "cuDNN" if has_cudnn_rnn(device, dtype) and is_cudnn_enabled() else "PyTorch's operator"
+
+
+def compute_dtype(dtype: torch.dtype, weight_dtype: torch.dtype) -> torch.dtype:
+    """Float32 under bfloat16 autocast, for the layers that promise bfloat16's range.
+
+    cuDNN's own answer, float16, loses unscaled gradients, and in bfloat16 it would lose the state.
+    """
+    return torch.float32 if (dtype, weight_dtype) == (torch.bfloat16, torch.float32) else dtype
 
 
 def step(cell: Cell, x: Tensor, state: Sequence[Tensor], parameters: Parameters) -> Any:
@@ -69,16 +81,9 @@ class Stack:
         self._places = [place for place in places if flags[place]]
         self._leading = count, kind.size
         self._widths = cell.state_widths(kind.hidden, kind.output_width)
-        # Under bfloat16 autocast. cuDNN's own answer, float16, loses unscaled gradients, and in
-        # bfloat16 it would lose the state.
-        widens = (kind.dtype, kind.parameter_dtype) == (torch.bfloat16, torch.float32)
-        self._dtype = torch.float32 if widens else kind.dtype
+        self._dtype = compute_dtype(kind.dtype, kind.parameter_dtype)
         self._has_cudnn = has_cudnn_rnn(kind.device, self._dtype)
         self._for_cudnn: tuple[Layout, int, tuple[Any, ...]] | None = None
-
-    @property
-    def name(self) -> str:
-        return "cuDNN" if self._has_cudnn and is_cudnn_enabled() else "PyTorch's operator"
 
     def run(
         self, batch: Batch, x: Tensor, state: Sequence[Tensor], parameters: Parameters, learns: bool
@@ -89,20 +94,24 @@ class Stack:
         if x.dtype != self._dtype:
             output, final = self.run(batch, x.to(self._dtype), state, parameters, learns)
             return output.to(x.dtype), final
-        given: Any = list(map(parameters.__getitem__, self._places))
-        weights = given if given[0].dtype == x.dtype else [part.to(x.dtype) for part in given]
+        weights: Any = list(map(parameters.__getitem__, self._places))
         state = [(s if s.dtype == x.dtype else s.to(x.dtype)).contiguous() for s in state]
         state = state or [x.new_zeros(*self._leading, width) for width in self._widths]
         sizes, both = batch.batch_sizes, self._kind.directions == 2
-        with without_autocast():
-            if self._has_cudnn and is_cudnn_enabled():
-                layout, each, settings = self._cudnn(weights)
-                if not layout.holds(weights):
-                    flat = layout.gather(weights, given, learns)
-                    h, c = state[0], state[1] if len(state) > 1 else None
-                    rest: Any = 0.0, learns, both, [] if sizes is None else sizes.tolist(), None
+        if self._has_cudnn and is_cudnn_enabled():
+            layout, each, settings = self._cudnn(weights)
+            casts = weights[0].dtype != x.dtype
+            if casts or not layout.holds(weights):
+                h, c = state[0], state[1] if len(state) > 1 else None
+                rest: Any = 0.0, learns, both, [] if sizes is None else sizes.tolist(), None
+                # Given no buffer, autocast casts the weights into one, as it does for `torch.nn`.
+                with torch.autocast(x.device.type, x.dtype) if casts else without_autocast():
+                    flat = None if casts else layout.gather(weights, learns)
                     output, *final = cudnn_rnn(x, weights, each, flat, h, c, *settings, *rest)
-                    return output, final[: len(state)]
+                return output, final[: len(state)]
+        if weights[0].dtype != x.dtype:
+            weights = [weight.to(x.dtype) for weight in weights]
+        with without_autocast():
             name, hx = str(self._kind.cell.stock), state if state[1:] else state[0]
             rest = hx, weights, self._biased, self._layers, 0.0, learns, both
             if sizes is None:

@@ -27,7 +27,6 @@ HAND_WRITTEN = "hand-written"
 ALL_PEERS = (*PEERS, *(name for name in SCAN_PEERS if name not in PEERS))
 # Over float32, on random weights: a few times what rounding accounts for.
 _LARGEST_ERRORS = {torch.int8: 0.05, torch.float16: 0.002}
-_MOST_INSTALMENTS = 8  # of a GPU's search: one for each candidate
 
 
 @dataclass
@@ -64,8 +63,7 @@ def measure(
         with rnnfuse.backend(backend) if backend else nullcontext():
             if device.type == "cuda":  # a row is what a long run would get, and is checked as that
                 os.environ.setdefault("RNNFUSE_PLAN_AFTER", "0")
-                for _ in range(_MOST_INSTALMENTS):
-                    job.call(job.module)()
+                job.call(job.module)()
             try:
                 tf32 = "TF32" in _explain(job)
                 accuracy.check_module(

@@ -16,6 +16,7 @@ from rnnfuse.backends import selection
 from rnnfuse.backends.selection import current
 from rnnfuse.calls import detour, form, precision
 from rnnfuse.calls.inputs import Lengths, Sequences
+from rnnfuse.calls.module_baseline import Baseline, baseline_of
 from rnnfuse.calls.prepared import PreparedCall
 from rnnfuse.cells import Cell, Parameters
 from rnnfuse.layer import BackendUnavailable, Batch
@@ -40,7 +41,7 @@ class _NoKernel:
 
 
 _MOST_PREPARED = 512
-_prepared: dict[tuple[Any, ...], PreparedCall | _NoKernel] = {}
+_prepared: dict[tuple[Any, ...], tuple[PreparedCall | _NoKernel, Baseline | None]] = {}
 
 
 def run(
@@ -52,15 +53,18 @@ def run(
     lengths: Lengths | None = None,
     resets: Tensor | None = None,
     may_decline: bool = False,
+    kernels_won: bool = False,
 ) -> Any:
     """A tuple: the sequences that `options` asks for, then the final state.
 
     With `may_decline`, `None` where PyTorch's own implementation should run instead.
+    `kernels_won` says that the caller has compared them with a cuDNN baseline of its own.
     """
     if not is_plain_mode() or current.stand_in is not None:
         if is_compiling_in_process() and is_quantised(parameters):  # no operator takes its matrices
             return _outside_graph(cell, options, input, state, parameters, lengths, resets)
-        return detour.run(cell, options, input, state, parameters, lengths, resets, may_decline)
+        given = input, state, parameters, lengths, resets
+        return detour.run(cell, options, *given, may_decline, kernels_won=kernels_won)
     x: Any = input
     ragged: Any = None
     where = autocast = None
@@ -81,14 +85,16 @@ def run(
         ragged = where.batch.size, x is input, lengths is None, resets is None
     tf32 = x.is_cuda and precision.allows_tf32(cell.like_torch and options is not STEP)
     split = None if state is None else len(parameters)
-    key = cell, options, facts, split, ragged, autocast, tf32, current.forced
-    call = _prepared.get(key)
+    key = cell, options, facts, split, ragged, autocast, tf32, current.forced, kernels_won
+    prepared = _prepared.get(key)
     try:
-        if call is None:
+        if prepared is None:
             batch = (where or form.locate(cell, options, input, None, None)).batch
             first, stateless = len(tensors) - len(parameters), state is None
             checked = form.check(cell, options, batch, tensors, first, stateless, autocast)
-            call = _prepare(key, checked, batch, tensors, bool(facts[0]))
+            prepared = _prepare(checked, batch, tensors, bool(facts[0]), kernels_won)
+            prepared = _prepared.setdefault(key, prepared)
+        call, baseline = prepared
         if isinstance(call, _NoKernel):
             if may_decline and call.declined:
                 return None
@@ -96,7 +102,7 @@ def run(
             results = detour.run(cell, options, *given, may_decline)
             call.declined |= results is None
             return results
-        if call.incumbent and (served := call.incumbent.run(where, tensors)):
+        if baseline and (served := baseline.run_if_faster(where, tensors)):
             results = served
         elif is_grad_enabled() and any_requires_grad(*tensors):
             apply = node.apply_quantised if call.quantised else node.apply
@@ -115,16 +121,19 @@ def run(
 
 
 def _prepare(
-    key: tuple[Any, ...], checked: form.Form, batch: Batch, tensors: list[Any], awkward: bool
-) -> PreparedCall | _NoKernel:
+    checked: form.Form, batch: Batch, tensors: list[Any], awkward: bool, kernels_won: bool
+) -> tuple[PreparedCall | _NoKernel, Baseline | None]:
     if len(_prepared) >= _MOST_PREPARED:
         _prepared.clear()
     backend = selection.choose(tensors[0])
     if backend == selection.REFERENCE or batch.size == 0:
-        return _prepared.setdefault(key, _NoKernel())
-    _prepared[key] = call = PreparedCall(checked, batch, tensors, backend, awkward)
-    detour.log.debug("%s", call)
-    return call
+        return _NoKernel(), None
+    call = PreparedCall(checked, batch, tensors, backend, awkward)
+    if kernels_won:
+        return call, None
+    baseline = baseline_of(call, batch.steps)
+    detour.log.debug("%s", baseline.comparisons if baseline else call)
+    return call, baseline
 
 
 _outside_graph = outside_graph(run)

@@ -18,6 +18,7 @@ from rnnfuse.backends.selection import REFERENCE, StandIn, current
 from rnnfuse.calls import composed, form, precision
 from rnnfuse.calls.form import Form
 from rnnfuse.calls.inputs import Lengths, Sequences
+from rnnfuse.calls.module_baseline import baseline_of
 from rnnfuse.calls.prepared import PreparedCall
 from rnnfuse.cells import Cell, Parameters
 from rnnfuse.cells.cell import CalledCell
@@ -41,6 +42,7 @@ def run(
     resets: Tensor | None,
     may_decline: bool,
     reason: str | None = None,
+    kernels_won: bool = False,
 ) -> Any:
     """Takes and returns what `calls.run` does. A `reason` is why no kernel can run."""
     x: Any = input.data if isinstance(input, PackedSequence) else input
@@ -77,8 +79,8 @@ def run(
     elif reason and in_stock:
         results = stock.run(cell, options, checked.widths, input, state, parameters)
     else:
-        if current.stand_in is not None and not reason:
-            _note_incumbent(current.stand_in, checked, where.batch, tensors)
+        if current.stand_in is not None and not (reason or kernels_won):
+            _note_baseline(current.stand_in, checked, where.batch, tensors)
         run_layer = _layer_function(tensors[0], where.batch, options, reason, foreign is not None)
         if is_quantised(parameters) and current.stand_in is None:  # no operator takes its matrices
             tensors = dequantised(tensors)
@@ -150,11 +152,12 @@ def decline(cell: Cell, reason: str) -> None:
         log.debug("not fused: %s, on PyTorch's own operator (%s)", cell.name, reason)
 
 
-def _note_incumbent(stand_in: StandIn, checked: Form, batch: Batch, tensors: Sequence[Any]) -> None:
+def _note_baseline(stand_in: StandIn, checked: Form, batch: Batch, tensors: Sequence[Any]) -> None:
     if selection.choose(tensors[0]) == selection.GPU:
-        incumbent = PreparedCall(checked, batch, tensors, selection.GPU, False).incumbent
-        if incumbent:
-            stand_in.note(f"{checked.cell.name}, the whole call: {incumbent.explain(batch.steps)}")
+        call = PreparedCall(checked, batch, tensors, selection.GPU, False)
+        if baseline := baseline_of(call, batch.steps):
+            choice = baseline.comparisons.explain(batch.steps)
+            stand_in.note(f"{checked.cell.name}, the whole call: {choice}")
 
 
 def _foreign(tensors: Sequence[Any], first_parameter: int) -> str | None:

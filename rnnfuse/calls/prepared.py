@@ -1,6 +1,5 @@
 """A kind of call, prepared once for its whole stack. Running it allocates and launches."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnfuse.backends import selection, stock, windows
+from rnnfuse.backends import selection, windows
 from rnnfuse.calls import composed
 from rnnfuse.calls.form import Form, Where, converted, draw_keep
+from rnnfuse.cells import Cell
 from rnnfuse.layer import Backend, Batch, Kernels, Kind, Layer, Results, state_dtype
 from rnnfuse.layer.options import NORM_EPSILON
 from rnnfuse.layer.quantised import Packing, is_quantised
@@ -28,6 +28,30 @@ _Layers = list[tuple[Kernels, slice, bool]]  # with its tensors of the call, and
 def _for_norm(x: Tensor) -> Tensor:
     """A CPU would keep the moments in 16 bits, where the scale of a quiet row overflows."""
     return x.to(state_dtype(x.dtype)) if x.is_cpu else x
+
+
+def drop_out(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """The result and the mask of `F.dropout`, with its draws: none if every value is dropped."""
+    if p == 1:
+        return x * 0, torch.zeros_like(x, dtype=torch.bool)
+    return torch.native_dropout(x, p, True)
+
+
+def describe_call(
+    cell: Cell,
+    *,
+    input_size: int,
+    hidden: int,
+    layers: int,
+    bidirectional: bool,
+    is_cell: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> str:
+    parts = [f"{cell.name} {input_size} -> {hidden}"]
+    parts += [f"{layers} layers"] * (layers > 1) + ["both directions"] * bidirectional
+    parts += ["as a cell"] * is_cell + [f"{str(dtype).removeprefix('torch.')} on {device}"]
+    return ", ".join(parts)
 
 
 class PreparedCall:
@@ -57,10 +81,10 @@ class PreparedCall:
         self._layers: _Layers = []
         self._count = form.layers * directions
 
-        each, self._kinds = directions * len(form.cell.names), {}
+        each, self.kinds = directions * len(form.cell.names), {}
         for number in range(form.layers):
             start = self._first + number * each
-            self._kinds[start, start + each] = Kind(
+            self.kinds[start, start + each] = Kind(
                 form.cell,
                 x.device,
                 x.dtype,
@@ -84,33 +108,25 @@ class PreparedCall:
         # Masks drawn window by window would differ from those that checkpointing draws again.
         whole = options.dropout or (selection.get(backend).bounded and form.layers == 1)
         widest = max(directions * form.widths[-1], x.shape[-1])
-        self._window = 2**63 if whole else windows.inference_steps(batch.size, widest, x.is_cpu)
-        self.incumbent, kinds = None, list(self._kinds.values())
-        if backend == selection.GPU and options.is_stock and stock.can_run(kinds):
-            from rnnfuse.calls.incumbent import Incumbent
-
-            self.incumbent = Incumbent(self, kinds, self._window)
-
-    def without_dropout(self) -> "PreparedCall":
-        twin = copy.copy(self)
-        twin.form = self.form._replace(options=self.form.options._replace(dropout=0.0))
-        return twin
+        self.window = 2**63 if whole else windows.inference_steps(batch.size, widest, x.is_cpu)
 
     def __str__(self) -> str:
-        kind, layers = next(iter(self._kinds.values())), self.form.layers
-        shape = [f"{kind.cell.name} {kind.input_size} -> {kind.hidden}"]
-        shape += [f"{layers} layers"] * (layers > 1) + ["both directions"] * (kind.directions > 1)
-        shape += ["as a cell"] * (self.form.options.returns == "step")
-        shape += [f"{str(kind.dtype).removeprefix('torch.')} on {kind.device}"]
-        if self.incumbent is None:
-            return f"fused: {', '.join(shape)}"
-        verdict = self.incumbent.explain(self._latest[1].batch.steps or 1)
-        return f"fused where faster: {', '.join(shape)}; {verdict}"
+        kind, options = next(iter(self.kinds.values())), self.form.options
+        return "fused: " + describe_call(
+            kind.cell,
+            input_size=kind.input_size,
+            hidden=kind.hidden,
+            layers=self.form.layers,
+            bidirectional=options.bidirectional,
+            is_cell=options.returns == "step",
+            dtype=kind.dtype,
+            device=kind.device,
+        )
 
     def _prepare(self, backend: Backend) -> _Layers:
         return [
             (backend.prepare(kind), slice(*ours), kind.first + kind.directions == self._count)
-            for ours, kind in self._kinds.items()
+            for ours, kind in self.kinds.items()
         ]
 
     def _plain_layers(self) -> _Layers:
@@ -128,7 +144,7 @@ class PreparedCall:
     def _long_layers(self) -> _Layers:
         """For two directions, which cannot take the windows through the stack together."""
         backend = selection.get(self.backend)
-        windowed = windows.Windowed(backend, self._window)
+        windowed = windows.Windowed(backend, self.window)
         return self._plain_layers() if backend.bounded else self._prepare(windowed)
 
     def _at_length(self, shape: torch.Size) -> tuple[Any, Where, list[Callable[[], Tensor]]]:
@@ -172,21 +188,21 @@ class PreparedCall:
         if saved is not None:
             saved.append(keep)
             layers = self._training_layers
-        elif batch[0] <= self._window:
+        elif batch[0] <= self.window:
             layers = self._layers or self._plain_layers()
         elif self.form.options.bidirectional:
             layers, wide = self._long_layers, state_dtype(self._dtype)
             initial, final = converted(initial, wide, None), converted(final, wide, None)
         else:  # only the output is ever whole
             layers = self._plain_layers()
-            *earlier, (batch, x, *sequences) = windows.split(batch, self._window, [x, *sequences])
+            *earlier, (batch, x, *sequences) = windows.split(batch, self.window, [x, *sequences])
             for window, rows, *written in earlier:
                 entering, wide = initial, state_dtype(self._dtype)
                 initial = [torch.empty_like(part, dtype=wide) for part in final]
                 self._run(layers, window, rows, tensors, keep, entering, initial, written, None)
         self._run(layers, batch, x, tensors, keep, initial, final, sequences, saved)
 
-        if self._adapts or batch[0] > self._window:
+        if self._adapts or batch[0] > self.window:
             results[self.sequences :] = converted(final, self.form.final_dtype, inverse)
             for sequence in results[: self.sequences] if self.form.transposed else ():
                 sequence.transpose_(0, 1)  # autograd would forbid writing to a view
@@ -225,7 +241,7 @@ class PreparedCall:
                     )
                 x, norm = x.to(self._dtype), (written[0], *moments)
             if options.dropout:
-                x, mask = torch.native_dropout(x, options.dropout, True)
+                x, mask = drop_out(x, options.dropout)
             way_in = x, mask, *norm
 
     def backward(

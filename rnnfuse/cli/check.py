@@ -21,8 +21,7 @@ from tqdm import tqdm
 from rnnfuse import accuracy, system
 from rnnfuse.accuracy import Case
 from rnnfuse.backends import cpu, selection
-from rnnfuse.backends.gpu import planner
-from rnnfuse.backends.gpu.plan import kind_of
+from rnnfuse.backends.gpu.plan import candidates, config_of, tier_of
 from rnnfuse.backends.gpu.recurrence import Kernel
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.cells import CELLS
@@ -87,10 +86,10 @@ def plan(backends: Sequence[str], cells: Sequence[str]) -> tuple[list[Job], dict
         else:
             jobs += _cpu_jobs(cells) if name == "cpu" else _gpu_jobs(name, cells, device)
     # Should time run out, the quick CPU jobs are done, and each tier has met each cell once.
-    met: Counter[tuple[str, str]] = Counter()
+    met: Counter[tuple[str, object]] = Counter()
 
     def earlier_meetings(job: Job) -> int:
-        met.update([pair := (_tier(job.kernel), job.case.cell)])
+        met.update([pair := (tier_of(job.kernel), job.case.cell)])
         return 0 if job.kernel.startswith("cpu/") else met[pair]
 
     return sorted(jobs, key=earlier_meetings), skipped
@@ -116,13 +115,9 @@ def report(
     return int(not rows or any(row["status"] in FAULTS for row in rows))
 
 
-def _tier(kernel: str) -> str:
-    return kernel.split()[0]
-
-
 def _print_summary(rows: list[dict[str, Any]], skipped: dict[str, str]) -> None:
-    for tier in sorted({_tier(row["kernel"]) for row in rows}):
-        own = [row for row in rows if _tier(row["kernel"]) == tier]
+    for tier in sorted({tier_of(row["kernel"]) for row in rows}):
+        own = [row for row in rows if tier_of(row["kernel"]) == tier]
         counts = Counter(
             f"skipped ({row['detail']})" if row["status"] == "skipped" else row["status"]
             for row in own
@@ -159,7 +154,7 @@ def _gpu_jobs(source: str, cells: Sequence[str], device: str) -> Iterator[Job]:
         case = Case(cell, steps, batch, hidden, **_OPTIONS[options], **_PRECISIONS[precision])
         for name in _kernels(source, case, device):
             traits = (cell, ("options", options), ("precision", precision))
-            shows = {name, *product([_tier(name)], traits)}
+            shows = {name, *product([tier_of(name)], traits)}
             if shows - shown:
                 shown |= shows
                 # The interpreter is slow, so it runs a wide layer's tiling on a narrow layer.
@@ -169,7 +164,7 @@ def _gpu_jobs(source: str, cells: Sequence[str], device: str) -> Iterator[Job]:
 
 def _kernels(source: str, case: Case, device: str) -> dict[str, Kernel]:
     layer, _ = replace(case, steps=1).build(device)
-    return planner.candidates(kind_of(layer, (source,)))[0]
+    return candidates(config_of(layer, (source,))).kernels
 
 
 def _gpu_backend(source: str, name: str, case: Case, device: str) -> Backend:

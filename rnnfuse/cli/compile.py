@@ -1,6 +1,6 @@
 """Fill the cache with CUDA kernels ahead of time. Needs no GPU.
 
-Compiles every kernel that the planner would consider for a plain dense call, forward and backward,
+Compiles every kernel that autotuning would consider for a plain dense call, forward and backward,
 and prints what each uses.
 """
 

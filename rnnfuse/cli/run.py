@@ -28,7 +28,7 @@ class _Journal:
 
     def __init__(self) -> None:
         self._process = os.getpid()
-        # Worded again at the end: on a GPU a verdict comes after the first call.
+        # Worded again at the end: on a GPU autotuning comes after the first call.
         self._entries: dict[str, tuple[str, tuple[Any, ...]]] = {}
 
     def debug(self, message: str, *args: Any) -> None:

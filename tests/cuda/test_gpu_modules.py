@@ -1,4 +1,4 @@
-"""What needs a GPU in the modules: the real cuDNN as incumbent, and checks on the device."""
+"""What needs a GPU in the modules: the real cuDNN as the baseline, and checks on the device."""
 
 import copy
 import subprocess
@@ -15,7 +15,7 @@ if not torch.cuda.is_available() or torch.version.hip:
     pytest.skip("needs an NVIDIA GPU", allow_module_level=True)
 
 import rnnfuse
-from rnnfuse.backends.gpu import trial
+from rnnfuse.backends.gpu import benchmark
 from rnnfuse.bench.job import first_tensor
 
 pytestmark = pytest.mark.filterwarnings("error:RNN module weights")
@@ -69,7 +69,7 @@ def test_second_derivatives_and_dropout_masks_survive_cudnn(passes):
     assert not passes
 
 
-def test_a_contest_times_both_sides(monkeypatch):
+def test_autotuning_times_both_sides(monkeypatch):
     monkeypatch.setenv("RNNFUSE_PLAN_AFTER", "0")
     layer, x = rnnfuse.GRU(24, 40).cuda(), torch.randn(30, 8, 24, device="cuda")
     state = torch.cuda.get_rng_state()
@@ -80,9 +80,9 @@ def test_a_contest_times_both_sides(monkeypatch):
 
 def test_the_stopwatch_tells_the_host_from_the_device():
     one = torch.ones(1, device="cuda")
-    host, device = trial.stopwatch(lambda: torch.cuda._sleep(20_000_000), one.device)
+    host, device = benchmark.stopwatch(lambda: torch.cuda._sleep(20_000_000), one.device)
     assert host < device
-    host, device = trial.stopwatch(lambda: (sum(range(200_000)), one.neg_()), one.device)
+    host, device = benchmark.stopwatch(lambda: (sum(range(200_000)), one.neg_()), one.device)
     assert device < host
 
 

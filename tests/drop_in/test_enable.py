@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
 from os.path import relpath
 
 import pytest
@@ -91,6 +92,48 @@ def test_dropout_draws_the_masks_of_stock():
     expected = run()
     with rnnfuse.enable(), fused_kernels():
         assert_close(run(), expected)
+
+
+@pytest.mark.parametrize("x", [X, PACKED], ids=["dense", "packed"])
+@pytest.mark.parametrize("dropout", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("make", [nn.LSTM, nn.GRU, nn.RNN])
+def test_dropout_leaves_the_generator_where_stock_does(make, dropout, x):
+    def run():
+        torch.manual_seed(1)
+        return outcome(layer, x), floats(torch.no_grad()(layer)(x)), torch.rand(3)
+
+    layer = make(3, 5, 3, dropout=dropout, bidirectional=True)
+    expected = run()
+    with rnnfuse.enable(), fused_kernels():
+        assert_close(run(), expected)
+
+
+def restrided(tensor):
+    """With its dimensions in every order, dense and with gaps, and then broadcast along each."""
+    for order in permutations(range(tensor.dim())):
+        inverse = [order.index(axis) for axis in range(tensor.dim())]
+        dense = tensor.permute(order).contiguous()
+        yield dense.permute(inverse)
+        yield torch.stack([dense, dense], -1)[..., 0].permute(inverse)
+    for axis in range(tensor.dim()):
+        yield tensor.narrow(axis, 0, 1).expand_as(tensor)
+
+
+@pytest.mark.parametrize("module", [*LAYERS, *CELLS], ids=lambda module: type(module).__name__)
+def test_strides_are_stocks_whatever_those_of_the_arguments(module):
+    x = X[0] if module in CELLS else X
+    state = [part.detach() for part in floats(module(x) if module in CELLS else module(x)[1])]
+    calls = [(other, state) for other in restrided(x)]
+    for k, part in enumerate(state):
+        calls += [(x, [*state[:k], other, *state[k + 1 :]]) for other in restrided(part)]
+
+    def strides():
+        results = (module(x, tuple(state) if state[1:] else state[0]) for x, state in calls)
+        return [[part.stride() for part in floats(result)] for result in results]
+
+    expected = strides()
+    with rnnfuse.enable(), fused_kernels():
+        assert strides() == expected
 
 
 def test_it_nests_and_is_undone_completely():

@@ -33,8 +33,9 @@ constexpr int channel_after(int stage, Purpose purpose) { return stage * kPurpos
 // A wait of millions of steps means that a peer is dead, so the launch fails.
 constexpr unsigned kMaxPolls = 1 << 24;
 // But a grid's peer may not have started: a cooperative launch promises only that it will, and a
-// collective on another stream can hold its multiprocessor for minutes.
-constexpr unsigned kMaxFirstPolls = ~0u;
+// collective on another stream can hold its multiprocessor. So the first wait may last 16 times as
+// long, which is an estimated minute or two.
+constexpr unsigned kMaxFirstPolls = 1 << 28;
 
 RNNFUSE_INLINE void poll_failed(unsigned& polls, unsigned limit = kMaxPolls) {
   if (++polls == limit) ptx::trap();

@@ -1,6 +1,5 @@
 """What kind of GPU a device is, as far as PyTorch alone can tell."""
 
-from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 
@@ -23,9 +22,14 @@ def has_driver(device: torch.device) -> bool:
     return is_nvidia(device) and has_bindings()
 
 
-def capture_test(device: torch.device) -> Callable[[], bool]:
-    """A function that says whether a graph is being captured."""
-    return torch.cuda.is_current_stream_capturing if device.type == "cuda" else bool
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured on the device's current stream."""
+    if device.type != "cuda":
+        return False
+    if device.index == cuda_getters()[0]():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def stream_of(device: torch.device) -> int:

@@ -74,14 +74,6 @@ def relaxed_capture() -> Iterator[None]:
         call("cuThreadExchangeStreamCaptureMode", previous)
 
 
-@cache
-def private_stream(index: int) -> torch.cuda.Stream:
-    """A stream that no other code has. Those of `torch.cuda.Stream()` are shared from a pool."""
-    with context(index), relaxed_capture():
-        stream = call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-    return torch.cuda.ExternalStream(int(stream), index)
-
-
 def attribute(index: int, name: str) -> int:
     which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return call("cuDeviceGetAttribute", which, device_handle(index))

@@ -1,10 +1,12 @@
-"""What is known of the kernels for one kind of call, and its file in the cache."""
+"""A *plan*: what autotuning has found out about one configuration, and its file in the cache."""
 
 import json
-from collections.abc import Sequence
+import platform
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
-from importlib import metadata, resources
+from importlib import import_module, metadata, resources
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,12 +14,8 @@ import torch
 
 from rnnfuse.backends.gpu import cache as disk
 from rnnfuse.backends.gpu.hardware import has_tf32
-from rnnfuse.backends.gpu.recurrence import Problem
-from rnnfuse.layer import Kind as LayerKind
-from rnnfuse.layer import Layer
-
-# For each of a few lengths, shortest first: the steps, the host's seconds, the device's seconds.
-Times = Sequence[Sequence[float]]
+from rnnfuse.backends.gpu.recurrence import Kernel, Problem
+from rnnfuse.layer import Kind, Layer
 
 _SMALLEST_BATCH = 8
 
@@ -31,79 +29,190 @@ class Options(NamedTuple):
     return_states: bool = False
 
 
-class Kind(NamedTuple):
+class Config(NamedTuple):
     """Layers that share a plan: any length, and any batch up to the same power of two."""
 
     problem: Problem
     options: Options
-    sources: tuple[str, ...]
+    sources: tuple[str, ...]  # of kernels: "cuda", "triton" or both
     training: bool
+
+    @classmethod
+    def of(cls, kind: Kind, sources: tuple[str, ...], training: bool) -> "Config":
+        options = Options(kind.ragged, kind.resets, kind.dropout, kind.sequences > 1)
+        problem = Problem.of(as_run(kind))._replace(batch=batch_ceiling(kind.size))
+        return cls(problem, options, sources, training)
+
+
+def config_of(layer: Layer, sources: tuple[str, ...], training: bool = True) -> Config:
+    return Config.of(Kind.of(layer), sources, training)
 
 
 def batch_ceiling(size: int) -> int:
     return max(_SMALLEST_BATCH, 1 << (size - 1).bit_length())
 
 
-def as_run(kind: LayerKind) -> LayerKind:
+def as_run(kind: Kind) -> Kind:
     """Where eager PyTorch has no TF32, a kernel may not take the liberties that come with it."""
     return kind._replace(tf32=kind.tf32 and has_tf32(kind.device))
 
 
-def kind_of(layer: Layer, sources: tuple[str, ...], training: bool = True) -> Kind:
-    return shared_kind(LayerKind.of(layer), sources, training)
+class Candidates(NamedTuple):
+    kernels: dict[str, Kernel]  # by name, best guess first
+    absent: list[str]  # why a source has none
 
 
-def shared_kind(kind: LayerKind, sources: tuple[str, ...], training: bool) -> Kind:
-    options = Options(kind.ragged, kind.resets, kind.dropout, kind.sequences > 1)
-    problem = Problem.of(as_run(kind))._replace(batch=batch_ceiling(kind.size))
-    return Kind(problem, options, sources, training)
+def candidates(config: Config) -> Candidates:
+    """This imports the compilers."""
+    found = Candidates({}, [])
+    for name in config.sources:
+        source = import_module(f"rnnfuse.backends.{name}")
+        if reason := source.unavailable(config.problem.device):
+            found.absent.append(reason)
+        elif kernels := source.candidates(config.problem):
+            found.kernels.update({kernel.name: kernel for kernel in kernels})
+        else:
+            found.absent.append(f"this GPU has no {name} kernel for {config.problem.dtype}")
+    return found
 
 
-def at_length(times: Times, steps: int) -> tuple[float, float]:
-    """The host's and the device's seconds, on the line through the two nearest lengths."""
-    after = min(sum(row[0] < steps for row in times), len(times) - 1)
-    first, second = times[max(after - 1, 0)], times[after]
-    share = (steps - second[0]) / (second[0] - first[0] or 1)
+def tier_of(name: str) -> str:
+    """Such as `cuda/block`, for the kernel `cuda/block rows=8`."""
+    return name.partition(" ")[0]
+
+
+class Timing(NamedTuple):
+    steps: int
+    host: float  # the seconds that it takes to launch a call
+    device: float  # the seconds that it takes to run
+
+    @property
+    def seconds(self) -> float:
+        """The host and the device work side by side."""
+        return max(self.host, self.device)
+
+
+Timings = list[Timing]  # at a few lengths, shortest first
+
+
+def at_length(timings: Timings, steps: int) -> Timing:
+    """Read off the line through the two nearest lengths."""
+    after = min(sum(timing.steps < steps for timing in timings), len(timings) - 1)
+    first, second = timings[max(after - 1, 0)], timings[after]
+    share = (steps - second.steps) / (second.steps - first.steps or 1)
     # Noise may tilt a flat line down, and that must not run on to zero.
-    host, device = (second[k] + share * max(second[k] - first[k], 0) for k in (1, 2))
-    return host, device
+    host = second.host + share * max(second.host - first.host, 0)
+    device = second.device + share * max(second.device - first.device, 0)
+    return Timing(steps, host, device)
+
+
+class CallTimings(NamedTuple):
+    """Of a whole call, with all its layers and its autograd."""
+
+    kernels: Timings
+    baseline: Timings
 
 
 @dataclass
 class Plan:
-    """Only what would hold in any process. Kernels go by name."""
+    """Kernels go by name. `faults` are shared with other plans, and have a file of their own."""
 
-    passed: list[str] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)  # the check against the reference
     rejected: dict[str, str] = field(default_factory=dict)  # with the reason
-    times: dict[str, Times] = field(default_factory=dict)
-    finished: bool = False  # whether every candidate is timed or rejected
-    # For each stack of such layers: its times on our kernels and on the incumbent, and how many
-    # kernels had been timed by then.
-    contests: dict[str, tuple[Times, Times, int]] = field(default_factory=dict)
+    timings: dict[str, Timings] = field(default_factory=dict)
+    tuned: bool = False  # whether every candidate is timed or left out
+    calls: dict[str, CallTimings] = field(default_factory=dict)  # by `Workload.key`
+    faults: dict[str, str] = field(default_factory=dict)  # tiers that crashed or hung, and how
+
+    def why_excluded(self, name: str) -> str | None:
+        return self.rejected.get(name) or self.faults.get(tier_of(name))
+
+    def eligible(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not self.why_excluded(name)]
+
+    def fastest(self, names: Iterable[str], steps: int) -> str | None:
+        def cost(name: str) -> float:
+            timing = at_length(self.timings[name], steps)
+            return timing.seconds + timing.device / 10  # a graph shows what the host hides
+
+        return min((name for name in names if name in self.timings), key=cost, default=None)
+
+    def drop_excluded(self) -> None:
+        """Forgets the timings of excluded kernels, and of the calls that may have used them."""
+        for name in list(filter(self.why_excluded, self.passed)):
+            self.passed.remove(name)
+            if self.timings.pop(name, None):
+                self.calls.clear()
 
 
-def load(kind: Kind) -> Plan:
-    stored = disk.read(_file_name(kind))
-    return Plan(**json.loads(stored)) if stored else Plan()
+def load(config: Config) -> Plan:
+    plan = Plan(**json.loads(disk.read(_plan_file(config)) or "{}"), faults=load_faults(config))
+    plan.timings = {name: _timings(rows) for name, rows in plan.timings.items()}
+    plan.calls = {key: CallTimings(*map(_timings, both)) for key, both in plan.calls.items()}
+    plan.drop_excluded()
+    return plan
 
 
-def store(kind: Kind, plan: Plan) -> None:
-    disk.write(_file_name(kind), json.dumps(asdict(plan), indent=1).encode())
+def store(config: Config, plan: Plan) -> None:
+    fields = asdict(plan)
+    del fields["faults"]
+    disk.write(_plan_file(config), json.dumps(fields, indent=1).encode())
 
 
-def _file_name(kind: Kind) -> str:
-    problem = kind.problem
-    gpu = None
-    if problem.device.type == "cuda":
-        properties = torch.cuda.get_device_properties(problem.device)
-        gpu = (properties.name, properties.multi_processor_count)
-    shape = problem[:-1]  # GPUs of one model share plans
-    return f"plan-{problem.cell.name}-{disk.digest(shape, *kind[1:], gpu, _software())}"
+def load_faults(config: Config) -> dict[str, str]:
+    faults: dict[str, str] = json.loads(disk.read(_faults_file(config)) or "{}")
+    return faults
+
+
+def store_fault(config: Config, tier: str, reason: str) -> None:
+    faults = load_faults(config) | {tier: reason}
+    disk.write(_faults_file(config), json.dumps(faults, indent=1).encode())
+
+
+@contextmanager
+def locked(config: Config, seconds: float) -> Iterator[None]:
+    """Lets one process of this machine at a time work on the plan.
+
+    The lock only saves work. So it is done without if the folder cannot hold one, or if its holder
+    keeps it for more than `seconds`. The system releases it when its holder dies.
+    """
+    from filelock import FileLock
+
+    path = disk.folder() / f"lock-{disk.digest(_plan_file(config), platform.node())}"
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(path, timeout=seconds))
+        yield
+
+
+def _timings(rows: Iterable[Sequence[float]]) -> Timings:
+    return [Timing._make(row) for row in rows]
+
+
+def _plan_file(config: Config) -> str:
+    problem = config.problem
+    anywhere = config._replace(problem=problem._replace(device=torch.device("meta")))
+    return f"plan-{problem.cell.name}-{disk.digest(anywhere, _platform(problem.device))}"
+
+
+def _faults_file(config: Config) -> str:
+    """The built-in cells share one. What a user's step does to a tier says little about others."""
+    cell = config.problem.cell
+    owner = cell.name if cell.generated else "built-in"
+    return f"plan-faults-{owner}-{_platform(config.problem.device)}"
+
+
+def _platform(device: torch.device) -> str:
+    """GPUs of one model share plans."""
+    if device.type != "cuda":
+        return _software()
+    properties = torch.cuda.get_device_properties(device)
+    return disk.digest(properties.name, properties.multi_processor_count, _software())
 
 
 @cache
 def _software() -> str:
-    """A verdict on a kernel holds only for the sources and compilers that made it."""
+    """What is known of a kernel holds only for the sources and compilers that made it."""
     packages = ("backends", "csrc", "triton_kernels")
     folders = [Path(str(resources.files(f"rnnfuse.{package}"))) for package in packages]
     paths = [path for f in folders for path in sorted(f.rglob("*")) if path.suffix in (".py", ".h")]

@@ -1,9 +1,8 @@
-"""The search for a layer's kernels. `test_incumbent.py` has their contest with PyTorch's."""
+"""The choice among a layer's kernels. `test_cudnn_baseline.py` has their comparison with cuDNN."""
 
 import subprocess
 import sys
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -18,11 +17,13 @@ import rnnfuse
 from rnnfuse import BackendUnavailable, accuracy
 from rnnfuse.accuracy import Case, outcomes
 from rnnfuse.backends.cuda.compiler import CompilationError
-from rnnfuse.backends.gpu import search, trial
-from rnnfuse.backends.gpu.plan import at_length
+from rnnfuse.backends.gpu import benchmark, worker
+from rnnfuse.backends.gpu.plan import Timing, at_length, config_of
 from rnnfuse.backends.gpu.planner import KernelRejectedWarning, PlannedBackend
 from rnnfuse.layer import Backend, loop
 from tests.planted import Bench, Planted, line
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 CASE = Case("gru", 2, 3, 4)
 DEFAULT, FORCED = PlannedBackend(("cuda", "triton")), PlannedBackend(("cuda",))
@@ -52,14 +53,14 @@ def test_each_length_gets_its_fastest_kernel_by_intercept_and_slope(bench, infer
 
 
 def test_a_time_is_read_off_the_nearest_lengths():
-    times = [(1, 5, 1), (8, 9, 20), (64, 8, 76)]
-    assert [at_length(times, steps) for steps in (1, 8, 36, 1064)] == [
+    times = [Timing(1, 5, 1), Timing(8, 9, 20), Timing(64, 8, 76)]
+    assert [at_length(times, steps)[1:] for steps in (1, 8, 36, 1064)] == [
         (5, 1),
         (9, 20),
         (8, 48),
         (8, 1076),
     ]
-    assert at_length(times[:1], 1) == (5, 1)
+    assert at_length(times[:1], 1) == (1, 5, 1)
 
 
 def test_inference_plans_no_backward_pass(bench, infer):
@@ -81,7 +82,7 @@ def test_a_new_length_or_nearby_batch_costs_nothing(bench, infer):
     [{"batch": 9}, {"hidden": 5}, {"resets": True, "ragged": "packed"}, {"ragged": "lengths"}],
     ids=str,
 )
-def test_another_kind_of_call_is_checked_and_timed_anew(bench, infer, change):
+def test_another_configuration_is_checked_and_timed_anew(bench, infer, change):
     bench.offer(Planted("a"))
     infer()
     infer(**change)
@@ -93,7 +94,8 @@ def test_the_plan_is_kept_on_disk(bench, infer, tmp_path):
     infer()
     bench.restart()
     assert (infer(), bench.tried) == ("b", set())
-    (stored,) = (tmp_path / "cache").iterdir()
+    assert not bench.children
+    (stored,) = (tmp_path / "cache").glob("plan-*")
     stored.write_bytes(stored.read_bytes().replace(b"2", b"0", 3))
     bench.restart()
     assert (infer(), bench.tried) == ("b", {"a", "b"})
@@ -113,42 +115,52 @@ def test_an_unwritable_cache_plans_once_a_process(bench, infer, tmp_path):
 def test_a_wrong_kernel_is_reported_and_never_used(bench, fault, message):
     bench.offer(Planted("bad", line(0, 0), fault), Planted("good"))
     layer, _ = CASE.build()
-    for tried in ({"bad", "good"}, set()):  # in a later process too, which does not run it again
-        with pytest.warns(KernelRejectedWarning, match=f"will not use bad.*{message}"):
-            DEFAULT.forward(layer, True)
-        assert (bench.used, bench.tried) == ([("forward", "good")], tried)
-        assert "bad was rejected" in DEFAULT.explain(layer)
-        bench.restart()
+    with pytest.warns(KernelRejectedWarning, match=f"will not use bad.*{message}"):
+        DEFAULT.forward(layer, True)
+    assert (bench.used, bench.tried) == ([("forward", "good")], {"bad", "good"})
+    bench.restart()  # a later process neither runs it again nor warns
+    DEFAULT.forward(layer, True)
+    assert (bench.used, bench.tried) == ([("forward", "good")], set())
+    assert "bad was rejected" in DEFAULT.explain(layer)
 
 
-@pytest.mark.parametrize(
-    "fault", [OSError("No space left on device"), CompilationError("NVRTC did not finish")], ids=str
-)
-def test_a_failure_holds_only_for_this_process(bench, infer, fault):
-    bench.offer(Planted("best", line(0, 0), fault), Planted("other"))
-    with pytest.warns(KernelRejectedWarning, match=str(fault)):
+def test_a_kernel_that_does_not_compile_is_left_out(bench, infer):
+    broken = Planted("broken", line(0, 0))
+    broken.commands = mock.Mock(side_effect=CompilationError("NVRTC_ERROR_COMPILATION"))
+    bench.offer(broken, Planted("other"))
+    with pytest.warns(KernelRejectedWarning, match="NVRTC_ERROR"):
         assert infer() == "other"
-    bench.kernels[0].fault = None
-    assert infer() == "other"
-    bench.restart()
-    assert (infer(), bench.tried) == ("best", {"best"})
 
 
 @pytest.mark.parametrize(
-    "fault", [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")], ids=repr
+    "fault",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"),
+        OSError("No space left on device"),
+    ],
+    ids=repr,
 )
-def test_running_out_of_memory_is_no_verdict(bench, infer, fault):
+def test_what_the_machine_lacks_is_not_held_against_a_kernel(bench, infer, fault):
     bench.offer(Planted("a", fault=fault))
-    with pytest.raises(BackendUnavailable, match="memory is short"):
+    with (
+        pytest.warns(RuntimeWarning, match="cannot autotune"),
+        pytest.raises(BackendUnavailable, match="no kernel could be checked"),
+    ):
         infer()
     bench.kernels[0].fault = None
-    assert infer() == "a"
+    assert (infer(), bench.timed) == ("a", [])
+    bench.restart()
+    assert (infer(), bench.timed) == ("a", ["a"])
 
 
-def test_short_of_memory_a_layer_with_no_incumbent_loops_for_now(bench):
+def test_short_of_memory_a_layer_with_no_baseline_loops_for_now(bench):
     bench.offer(Planted("a", fault=torch.OutOfMemoryError()))
     layer, x = partial(rnnfuse.GRU(3, 4), lengths=[2, 1]), torch.randn(2, 2, 3)
-    with pytest.warns(rnnfuse.EagerLoopWarning, match="memory is short"):
+    with (
+        pytest.warns(RuntimeWarning, match="cannot autotune"),
+        pytest.warns(rnnfuse.EagerLoopWarning, match="OutOfMemory"),
+    ):
         expected = layer(x)
     with pytest.raises(BackendUnavailable):  # backward might find a kernel, and no tape
         torch.func.grad(lambda x: layer(x)[0].sum())(x)
@@ -157,23 +169,103 @@ def test_short_of_memory_a_layer_with_no_incumbent_loops_for_now(bench):
     assert bench.used == [("forward", "a")]
 
 
-def test_a_bad_setting_is_named(infer, monkeypatch):
-    monkeypatch.setenv("RNNFUSE_PLAN_AFTER", "soon")
-    with pytest.raises(ValueError, match="RNNFUSE_PLAN_AFTER must be a number"):
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("RNNFUSE_PLAN_AFTER", "soon"),
+        ("RNNFUSE_PLAN_TIMEOUT", "soon"),
+        ("RNNFUSE_PLAN_TIMEOUT", "0"),
+    ],
+)
+def test_a_bad_setting_is_named(bench, infer, monkeypatch, variable, value):
+    bench.offer(Planted("a"))
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ValueError, match=f"{variable} must be"):
         infer()
 
 
-def test_a_kernel_that_loses_the_gpu_is_skipped_by_the_next_process(bench, infer):
-    bench.offer(Planted("bad", fault=RuntimeError("illegal address")), Planted("good"))
-    with (
-        mock.patch.object(search, "wait_for", side_effect=RuntimeError("the context is lost")),
-        pytest.warns(KernelRejectedWarning),
-        pytest.raises(RuntimeError, match="is lost"),
-    ):
-        infer()
+def failing(monkeypatch, step, name, error):
+    """Has the worker die with `error` at one step of one kernel."""
+    run = worker.ThreadWorker.run
+
+    def run_or_die(self, task):
+        if repr(task.args[0]) == f"operator.methodcaller({step!r}, {name!r})":
+            raise error
+        return run(self, task)
+
+    monkeypatch.setattr(worker.ThreadWorker, "run", run_or_die)
+
+
+@pytest.mark.parametrize("step", ["check", "time"])
+@pytest.mark.parametrize("error", [worker.Hung("no answer"), worker.Crashed("Aborted")], ids=repr)
+def test_a_hang_or_a_crash_rules_out_the_tier_for_every_layer(
+    bench, infer, monkeypatch, step, error
+):
+    fast = line(0, 0)
+    bench.offer(*(Planted(f"x/bad {k}", fast) for k in range(3)), Planted("x/good"))
+    failing(monkeypatch, step, "x/bad 1", error)
+    with pytest.warns(KernelRejectedWarning, match=f"its x/bad kernels.*{error}") as warned:
+        assert infer() == "x/good"
+    assert (len(warned), bench.children) == (1, 2)
+    assert "x/bad 2" not in bench.tried
     bench.restart()
+    assert (infer(cell="lstm", hidden=5), bench.tried) == ("x/good", {"x/good"})
+
+
+def test_a_tier_that_faults_is_dropped_from_plans_that_had_chosen_it(bench, infer, monkeypatch):
+    bench.offer(Planted("x/bad", line(0, 0)), Planted("x/good"))
+    assert infer() == "x/bad"
+    failing(monkeypatch, "check", "x/bad", worker.Hung("no answer"))
     with pytest.warns(KernelRejectedWarning):
-        assert (infer(), bench.tried) == ("good", {"good"})
+        infer(hidden=5)
+    bench.restart()
+    assert (infer(), bench.children) == ("x/good", 0)
+
+
+def test_a_compiler_that_hangs_costs_one_kernel_and_not_its_tier(bench, infer, monkeypatch):
+    bench.offer(Planted("x/tier 0", line(0, 0)), Planted("x/tier 1"))
+    failing(monkeypatch, "compile", "x/tier 0", worker.Hung("no answer"))
+    with pytest.warns(KernelRejectedWarning, match="its compiler hung"):
+        assert infer() == "x/tier 1"
+
+
+def test_compiling_launches_nothing(bench):
+    bench.offer(Planted("a"))
+    benchmark.Benchmark(config_of(CASE.build()[0], ("cuda",)), 3, 2).compile("a")
+    assert (bench.used, bench.tried) == ([], set())
+
+
+def test_an_interrupted_child_blames_nothing_and_is_started_again(bench, infer):
+    bench.offer(Planted("a"))
+    bench.no_child = worker.Interrupted()
+    with pytest.raises(BackendUnavailable, match="interrupted"):
+        infer()
+    assert not bench.tried
+    bench.no_child = None
+    assert (infer(), bench.timed) == ("a", ["a"])
+
+
+def test_with_no_child_one_kernel_is_checked_in_the_process_and_none_is_timed(bench, infer):
+    bench.offer(Planted("bad", fault="output"), Planted("first", line(9, 9)), Planted("fast"))
+    bench.no_child = worker.WorkerError("the GPU is busy")
+    with pytest.warns(RuntimeWarning) as warned:
+        assert (infer(), infer(steps=3)) == ("first", "first")
+    assert ["GPU is busy" in str(w.message) for w in warned] == [True, False]
+    assert (bench.tried, bench.timed, bench.children) == ({"bad", "first"}, [], 1)
+
+
+def test_a_capture_tunes_nothing_and_checks_nothing_in_its_own_process(bench, infer):
+    bench.offer(Planted("first", line(9, 9)), Planted("fast"))
+    bench.capturing = True
+    assert (infer(), bench.timed) == ("first", [])
+    bench.no_child = worker.WorkerError("the GPU is busy")
+    with (
+        pytest.warns(RuntimeWarning, match="cannot autotune"),
+        pytest.raises(BackendUnavailable, match="before capturing"),
+    ):
+        infer(hidden=5)
+    bench.no_child, bench.capturing = None, False
+    assert infer() == "fast"
 
 
 def test_with_every_kernel_rejected_none_is_available(bench, infer):
@@ -183,7 +275,7 @@ def test_with_every_kernel_rejected_none_is_available(bench, infer):
             infer(backend)
     assert not bench.used
     bench.restart()
-    bench.kernels[0].fault = None  # a verdict against everything is not kept
+    bench.kernels[0].fault = None  # a plan that rejects everything is not kept
     assert infer() == "bad"
 
 
@@ -216,28 +308,14 @@ def test_the_fixed_rule_checks_and_does_not_time(bench, infer, switch, request):
     assert DEFAULT.explain(CASE.build()[0]).startswith("slow, by the fixed rule")
 
 
-def test_only_a_forced_backend_times_kernels_at_first_use(bench, infer, monkeypatch):
+@pytest.mark.parametrize("backend", [DEFAULT, FORCED], ids=["default", "forced"])
+def test_tuning_waits_for_enough_work_and_is_then_done_whole(bench, infer, monkeypatch, backend):
     monkeypatch.setenv("RNNFUSE_PLAN_AFTER", "1.5e-4")  # two and a half of these calls
-    bench.offer(Planted("first", line(9, 9)), Planted("fast"))
-    assert (infer(), infer(), bench.tried, bench.timed) == ("first", "first", {"first"}, [])
-    assert (infer(), infer(FORCED)) == ("fast", "fast")
-
-
-def test_an_unfinished_search_is_finished_later(bench, infer, monkeypatch):
-    monkeypatch.setattr(search, "BUDGET_SECONDS", 0)
-    bench.offer(*(Planted(name, line(0, 9 - k)) for k, name in enumerate("abc")))
-    assert (infer(), infer()) == ("a", "b")
-    assert "of 2 so far" in DEFAULT.explain(CASE.build()[0])
-    bench.restart()
-    assert (infer(), infer(), bench.timed) == ("c", "c", ["c"])
-
-
-def test_start_up_does_not_use_up_the_budget(bench, infer, monkeypatch):
-    monkeypatch.setattr(search, "BUDGET_SECONDS", 5)
-    monkeypatch.setattr(search, "monotonic", lambda: 60 * bool(bench.timed) + 2 * len(bench.timed))
-    bench.offer(*map(Planted, "abcdef"))
-    infer()
-    assert bench.timed == list("abcd")
+    bench.offer(Planted("first", line(9, 9)), Planted("slow", line(5, 5)), Planted("fast"))
+    assert [infer(backend) for _ in range(2)] == ["first"] * 2
+    assert (bench.tried, bench.timed) == ({"first"}, [])
+    assert [infer(backend) for _ in range(9)] == ["fast"] * 9
+    assert (bench.timed, bench.children) == (["first", "slow", "fast"], 2)
 
 
 def test_explain_launches_nothing(bench):
@@ -246,7 +324,7 @@ def test_explain_launches_nothing(bench):
     assert (bench.tried, bench.used) == (set(), [])
 
 
-def test_threads_share_one_search(bench, infer):
+def test_threads_share_one_tuning(bench, infer):
     bench.offer(Planted("a"), Planted("b"))
     barrier = threading.Barrier(4)
     with ThreadPoolExecutor(4) as pool:
@@ -254,11 +332,12 @@ def test_threads_share_one_search(bench, infer):
     assert (names, bench.timed) == (["a"] * 4, ["a", "b"])
 
 
-def test_first_use_ignores_the_callers_modes_and_leaves_its_seed(bench):
+def test_a_check_in_the_process_ignores_the_callers_modes_and_leaves_its_seed(bench):
     bench.offer(Planted("a"))
+    bench.no_child = worker.WorkerError()
     layer, seed = CASE.build()[0], torch.get_rng_state()
-    with warnings.catch_warnings(), torch.inference_mode(), torch.autocast("cpu"):
-        warnings.simplefilter("error", KernelRejectedWarning)
+    warns = pytest.warns(RuntimeWarning, match="cannot autotune")
+    with warns, torch.inference_mode(), torch.autocast("cpu"):
         DEFAULT.forward(layer, False)
     assert bench.used == [("forward", "a")]
     assert torch.equal(torch.get_rng_state(), seed)
@@ -274,7 +353,7 @@ def test_first_use_ignores_the_callers_modes_and_leaves_its_seed(bench):
     ],
 )
 def test_a_large_call_is_timed_on_hardly_more_steps_than_it_has(values, steps, lengths):
-    assert trial.timed_lengths(values, steps) == lengths
+    assert benchmark.timed_lengths(values, steps) == lengths
 
 
 def test_the_stopwatch_queues_a_call_behind_a_busy_device(monkeypatch):
@@ -294,10 +373,10 @@ def test_the_stopwatch_queues_a_call_behind_a_busy_device(monkeypatch):
             return 9000.0 - 1000 * log.count("wait") ** 2 % 7000
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(trial, "keep_gpu_busy", lambda cycles: log.append(cycles / 3e9))
-    monkeypatch.setattr(trial, "perf_counter", clock.__next__)
-    monkeypatch.setattr(trial, "_REPEATS", 3)
-    assert trial.stopwatch(lambda: log.append("call"), torch.device("cuda")) == (2, 5)
+    monkeypatch.setattr(benchmark, "keep_gpu_busy", lambda cycles: log.append(cycles / 3e9))
+    monkeypatch.setattr(benchmark, "perf_counter", clock.__next__)
+    monkeypatch.setattr(benchmark, "_REPEATS", 3)
+    assert benchmark.stopwatch(lambda: log.append("call"), torch.device("cuda")) == (2, 5)
     rounds = [[busy, "record", "call", "record", "wait"] for busy in (0, 3, 2)]
     assert log == ["call", *(entry for entries in rounds for entry in entries)]
 
@@ -341,12 +420,13 @@ def test_first_use_in_a_thread_that_outlives_the_main_one():
         def serve():
             threading.main_thread().join()
             from rnnfuse.backends.cuda import compiler, driver
-            from rnnfuse.backends.gpu.trial import apart
+            from rnnfuse.backends.gpu.worker import ChildWorker
 
-            work = lambda: compiler.compile_program(driver._EMPTY_KERNEL, 80)
-            print(apart(torch.device("cpu"), work).image[:4])
+            child = ChildWorker("abc", 60)
+            print(child.run(len), compiler.compile_program(driver._EMPTY_KERNEL, 80).image[:4])
+            child.close()
 
         threading.Thread(target=serve).start()
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "ELF" in done.stdout, done.stderr
+    assert done.stdout == "3 b'\\x7fELF'\n", done.stderr

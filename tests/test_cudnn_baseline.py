@@ -1,7 +1,8 @@
-"""On a GPU PyTorch's own operator serves a call unless the kernels win, and nothing is lost."""
+"""On a GPU cuDNN runs a module's call unless the kernels win, and nothing is lost."""
 
 import copy
 import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -19,12 +20,13 @@ import rnnfuse
 from rnnfuse import functional
 from rnnfuse.backends import flat_weights, stock, windows
 from rnnfuse.backends.gpu.planner import KernelRejectedWarning
+from rnnfuse.backends.gpu.worker import WorkerError
 from rnnfuse.torch_private import tree_leaves
-from tests.planted import Bench, Planted, cudnn_on_the_cpu, is_planning, line
+from tests.planted import Bench, Planted, cudnn_on_the_cpu, is_tuning, line
 
 pytestmark = pytest.mark.filterwarnings("error::rnnfuse.backends.selection.EagerLoopWarning")
 
-FAST, SLOW = line(1, 1), line(3, 3)  # the incumbent takes 2
+FAST, SLOW = line(1, 1), line(3, 3)  # the baseline takes 2
 
 
 @pytest.fixture
@@ -73,11 +75,11 @@ def assert_as_reference(bench, call, who="stock", **tolerances):
 # Who runs.
 
 
-def test_the_incumbent_serves_until_a_search_is_repaid(bench, monkeypatch):
+def test_cudnn_runs_until_enough_work_is_done(bench, monkeypatch):
     monkeypatch.setenv("RNNFUSE_PLAN_AFTER", "2e-4")  # two and a half of these calls
     bench.offer(Planted("ours", FAST))
     layer = gru()
-    assert "inference cuDNN (a search would not be repaid yet)" in rnnfuse.explain(layer, inputs())
+    assert "inference cuDNN (not autotuned yet)" in rnnfuse.explain(layer, inputs())
     assert [bench.who_runs(infer, layer, inputs()) for _ in range(2)] == ["stock"] * 2
     assert not bench.tried
     assert bench.who_runs(infer, layer, inputs()) == "ours"
@@ -89,16 +91,16 @@ def test_the_incumbent_serves_until_a_search_is_repaid(bench, monkeypatch):
 
 def test_a_short_script_does_not_even_list_the_kernels(bench, monkeypatch):
     monkeypatch.delenv("RNNFUSE_PLAN_AFTER")
-    monkeypatch.setattr("rnnfuse.backends.gpu.search.candidates", None)
+    monkeypatch.setattr("rnnfuse.backends.gpu.plan.candidates", None)
     assert bench.who_runs(train, gru(), inputs()) == "stock"
 
 
 @pytest.mark.parametrize("run", [infer, train])
-def test_one_verdict_for_the_whole_stack_by_length_with_host_time(bench, run):
+def test_one_choice_for_the_whole_stack_by_length_with_host_time(bench, run):
     bench.offer(Planted("ours", line(10e-6, 0, slope=0.1e-6)))
-    bench.incumbent_seconds, layer = line(2e-6, 1e-6, slope=1e-6), gru(num_layers=2)
+    bench.baseline_seconds, layer = line(2e-6, 1e-6, slope=1e-6), gru(num_layers=2)
     assert [bench.who_runs(run, layer, inputs(n)) for n in (1, 9, 10)] == ["stock", "stock", "ours"]
-    assert bench.timed == ["ours", "ours", "stock"]
+    assert bench.timed == ["ours", "stock", "ours"]
     mode = "inference" if run is infer else "training"
     assert f"{mode} cuDNN (6 us against 10 us for the" in rnnfuse.explain(layer, inputs(5))
     assert f"{mode} the kernels (10 us against 21 us for cuDNN)" in rnnfuse.explain(
@@ -115,38 +117,46 @@ def test_a_cell_has_atens_operator_to_beat(bench, seconds, winner):
 
 
 @pytest.mark.parametrize("form", ["packed", "batch_first", "unbatched"])
-def test_a_race_takes_any_form_of_call_and_draws_no_mask(bench, form):
+def test_any_layout_of_input_can_be_timed(bench, form):
     bench.offer(Planted("ours", FAST))
     layer, x = gru(num_layers=2, dropout=0.5, batch_first=form == "batch_first"), inputs()
     x = pack_padded_sequence(x, [2, 5], enforce_sorted=False) if form == "packed" else x
     x = x[:, 0] if form == "unbatched" else x
+    train(layer, x)  # the thread that stands in for the child shares the generator
     assert_as_reference(bench, partial(train, layer, x), "ours")
-    assert bench.timed[-1] == "stock"
+    assert bench.timed == ["ours", "stock", "ours"]
     assert all(parameter.grad is None for parameter in layer.parameters())
 
 
-def test_a_later_instalment_can_overturn_the_verdict(bench, monkeypatch):
-    monkeypatch.setattr("rnnfuse.backends.gpu.search.BUDGET_SECONDS", 0)
+def test_kernels_that_only_save_the_hosts_time_do_not_win(bench):
+    """In a CUDA graph they would be slower."""
+    bench.offer(Planted("ours", line(1, 3)))
+    bench.baseline_seconds = line(9, 2)
+    assert bench.who_runs(infer, gru(), inputs()) == "stock"
+
+
+def test_a_second_stack_is_compared_without_timing_the_kernels_again(bench):
     bench.offer(Planted("slow", SLOW), Planted("fast", FAST))
-    monkeypatch.setenv("RNNFUSE_PLAN_AFTER", "1e-3")
-    layer = gru()
-    served = [bench.who_runs(infer, layer, inputs()) for _ in range(30)]
-    assert served == ["stock"] * 27 + ["fast"] * 3
+    infer(gru(), inputs())
+    bench.timed.clear()
+    assert bench.who_runs(infer, gru(num_layers=2), inputs()) == "fast"
+    assert bench.timed == ["stock", "fast"]
 
 
-def test_with_every_kernel_rejected_the_incumbent_serves(bench):
+def test_with_every_kernel_rejected_cudnn_runs(bench):
     bench.offer(Planted("bad", FAST, "output"))
     with pytest.warns(KernelRejectedWarning):
         assert bench.who_runs(train, gru(), inputs()) == "stock"
     assert "training cuDNN (no kernel can run)" in rnnfuse.explain(gru(), inputs())
 
 
-def test_short_of_memory_the_incumbent_serves_for_now(bench, monkeypatch):
-    monkeypatch.setattr("rnnfuse.backends.gpu.search._INSTALMENT_SECONDS", 1e-4)
-    bench.offer(Planted("ours", FAST, torch.OutOfMemoryError()))
-    assert bench.who_runs(infer, gru(), inputs()) == "stock"
-    bench.kernels[0].fault = None
-    assert [bench.who_runs(infer, gru(), inputs()) for _ in range(2)] == ["stock", "ours"]
+def test_with_no_child_cudnn_stays_and_no_kernel_is_tried(bench):
+    bench.offer(Planted("ours", FAST))
+    bench.no_child = WorkerError("the GPU is busy")
+    with pytest.warns(RuntimeWarning, match="the GPU is busy") as warned:
+        assert [bench.who_runs(infer, gru(), inputs()) for _ in range(3)] == ["stock"] * 3
+    assert (len(warned), bench.children, bench.tried) == (1, 1, set())
+    assert "cuDNN (autotuning failed: the GPU is busy)" in rnnfuse.explain(gru(), inputs())
 
 
 def test_deterministic_mode_never_depends_on_a_time(bench, monkeypatch):
@@ -156,30 +166,36 @@ def test_deterministic_mode_never_depends_on_a_time(bench, monkeypatch):
     assert bench.who_runs(infer, gru(), inputs()) == "stock"
 
 
-def test_a_forced_backend_and_other_options_have_no_incumbent(bench):
+def test_a_forced_backend_and_other_options_have_no_baseline(bench):
     bench.offer(Planted("ours", SLOW))
     with rnnfuse.backend("cuda"):
         assert bench.who_runs(infer, gru(), inputs()) == "ours"
     assert bench.who_runs(infer, partial(gru(), lengths=[5, 1]), inputs()) == "ours"
 
 
-def test_a_graph_counts_device_time_alone_and_never_starts_cudnn(bench, monkeypatch, tmp_path):
+def test_a_capture_tunes_nothing_and_runs_what_its_warm_up_did(bench):
+    bench.offer(Planted("ours", FAST))
+    for capturing, expected in ((True, "stock"), (False, "ours"), (True, "ours")):
+        bench.capturing = capturing
+        assert bench.who_runs(infer, gru(), inputs()) == expected
+
+
+def test_checkpointing_tunes_at_its_first_call(bench, monkeypatch):
     monkeypatch.delenv("RNNFUSE_PLAN_AFTER")
-    for seconds, warm in ((line(9, 1), "ours"), (line(0, 3), "stock")):
-        bench.offer(Planted("ours", seconds))
-        monkeypatch.setenv("RNNFUSE_CACHE_DIR", str(tmp_path / warm))
-        bench.restart()
-        for capturing, expected in ((True, "ours"), (False, "stock"), (True, warm)):
-            bench.capturing = capturing
-            assert bench.who_runs(infer, gru(), inputs()) == expected
-
-
-def test_checkpointing_meets_the_same_winner_twice(bench, monkeypatch):
-    monkeypatch.setattr("rnnfuse.backends.gpu.search.BUDGET_SECONDS", 0)
-    bench.offer(Planted("slow", SLOW), Planted("fast", FAST))
+    bench.offer(Planted("fast", FAST))
     layer, x = gru(), inputs(requires_grad=True)
     output = checkpoint(layer, x, use_reentrant=False)[0]
-    assert bench.who_runs(layer, x) == "fast"
+    assert bench.who_runs(output.sum().backward) == "fast"
+
+
+def test_a_checkpoints_two_passes_make_the_same_choice(bench):
+    bench.offer(Planted("fast", FAST))
+    layer, x = gru(), inputs(requires_grad=True)
+    bench.capturing = True  # so that the first pass cannot tune
+    output = checkpoint(layer, x, use_reentrant=False)[0]
+    bench.capturing = False
+    assert bench.who_runs(gru(num_layers=2), x) == "fast"
+    layer(x)
     assert bench.who_runs(output.sum().backward) == "stock"
     assert_close(x.grad, torch.autograd.grad(layer(x)[0].sum(), x)[0])
 
@@ -200,7 +216,7 @@ def test_inference_keeps_its_bound_on_memory(bench, monkeypatch):
     assert [bench.who_runs(infer, layer, inputs(n)) for n in (2, 3)] == ["stock", "ours"]
 
 
-# What holds while cuDNN serves.
+# What holds while cuDNN runs.
 
 
 @pytest.mark.parametrize("form", ["dense", "batch_first", "unbatched", "packed"])
@@ -258,8 +274,8 @@ def test_an_ordinary_backward_pass_is_cudnns_own_every_time(bench):
     assert len(bench.buffers) == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast_returns_its_dtype_and_takes_a_float32_state(bench, dtype):
+def test_autocast_returns_its_dtype_and_takes_a_float32_state(bench):
+    dtype = torch.bfloat16
     layer, x, h = gru(), inputs(), torch.randn(1, 2, 4, requires_grad=True)
     expected = train(layer, x, h)[1]
     with torch.autocast("cpu", dtype):
@@ -301,21 +317,11 @@ def test_steps_that_await_one_backward_pass_share_one_copy_of_the_weights(bench)
     assert not flat_weights._in_use
 
 
-def test_autocast_differentiates_the_weights_that_forward_had(bench):
-    layer, x = gru(), inputs(requires_grad=True)
-    with torch.autocast("cpu", torch.float16):
-        expected, earlier = torch.autograd.grad(layer(x)[0].sum(), x), layer(x)[0]
-        with torch.no_grad():
-            layer.weight_ih_l0.neg_()
-        layer(x)
-    assert_close(torch.autograd.grad(earlier.sum(), x), expected, rtol=0, atol=0)
-
-
 def test_a_cell_under_autocast_is_timed_on_weights_that_are_cast_already(bench, monkeypatch):
     timed, step = set(), stock.step
 
     def note(cell, x, state, parameters):
-        timed.update(part.dtype for part in parameters if is_planning())
+        timed.update(part.dtype for part in parameters if is_tuning())
         return step(cell, x, state, parameters)
 
     monkeypatch.setattr(stock, "step", note)
@@ -333,44 +339,23 @@ def test_weights_that_are_flat_already_are_not_copied(bench):
     assert not bench.buffers
 
 
-def test_under_enable_the_incumbent_is_pytorchs_implementation(bench, monkeypatch):
-    monkeypatch.setattr(stock, "has_cudnn_rnn", lambda *_: False)
-    modules = [nn.LSTM(3, 4), nn.RNN(3, 4), nn.GRUCell(3, 4)]
-    packed = pack_padded_sequence(inputs(), [5, 2])
-    given = list(zip(modules, (inputs(), packed, inputs()[0]), strict=True))
-    expected = [train(*call) for call in given]
-    with rnnfuse.enable():
-        assert_close([train(*call) for call in given], expected)
-    assert bench.used == [("forward", "stock")] * 3
-
-
 # Inside the operators.
 
 
-def test_backward_reads_no_tape_that_cudnn_left_empty(bench):
-    layer, x = gru(), inputs()
-    bench.offer(Planted("slow", SLOW))
-    output, pull_back = torch.func.vjp(lambda x: layer(x)[0], x)
-    expected = pull_back(output)
-    bench.incumbent_seconds = line(9, 9)
-    with torch.backends.cudnn.flags(enabled=False):
-        assert bench.who_runs(pull_back, output) == "stock"
-        assert_close(pull_back(output), expected)
-
-
-@pytest.mark.parametrize("winner", ["fast", "stock"])
-def test_the_operators_gradients_share_no_memory(bench, winner):
+@pytest.mark.parametrize("runner", ["fast", "stock"])
+def test_the_operators_gradients_share_no_memory(bench, runner):
     """PyTorch's compiler warns of an operator whose results do, and means to refuse it."""
-    bench.offer(Planted("fast", FAST if winner == "fast" else SLOW))
+    bench.offer(Planted("fast", FAST))
     layer, x = gru(), inputs()
     program = torch.export.export(layer, (x,)).module()
-    grads = train(program, x)[1]
-    assert bench.used[-1][1] == winner
+    with rnnfuse.backend("cuda") if runner == "fast" else nullcontext():
+        grads = train(program, x)[1]
+    assert bench.used[-1][1] == runner
     assert [grad.untyped_storage().nbytes() for grad in grads] == [grad.nbytes for grad in grads]
     assert_close(grads, train(layer, x)[1])
 
 
-def test_torch_func_and_an_exported_program_use_the_incumbent(bench):
+def test_torch_func_and_an_exported_program_use_cudnn(bench):
     layer, x = gru(bidirectional=True), inputs()
     per_sample = torch.func.vmap(torch.func.grad(lambda x: layer(x)[0].sum()), 1)
     assert_as_reference(bench, partial(per_sample, x))
@@ -379,22 +364,21 @@ def test_torch_func_and_an_exported_program_use_the_incumbent(bench):
     assert bench.who_runs(train, program, x) == "stock"
 
 
-@pytest.mark.parametrize(("seconds", "winner"), [(FAST, "ours"), (SLOW, "stock")])
-def test_both_passes_of_an_operator_have_one_winner(bench, monkeypatch, seconds, winner):
-    monkeypatch.delenv("RNNFUSE_PLAN_AFTER")
-    bench.offer(Planted("ours", seconds))
-    layer, x = gru(), inputs()
+@pytest.mark.parametrize(("steps", "runner"), [(4, "stock"), (5, "ours")])
+def test_both_passes_of_an_operator_follow_a_fixed_rule(bench, monkeypatch, steps, runner):
+    monkeypatch.setattr(stock, "_MOST_STEPS", 4)
+    bench.offer(Planted("ours", FAST))
+    layer, x = gru(), inputs(steps)
     output, pull_back = torch.func.vjp(lambda x: layer(x)[0], x)
-    bench.capturing = True  # which would change a fresh verdict
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    assert bench.who_runs(train, layer, x) == "ours"  # which tunes, between the passes
+    assert bench.who_runs(pull_back, output) == runner
     (actual,) = pull_back(output)
-    assert {name for _, name in bench.used} == {winner}
     with rnnfuse.backend("reference"):
         assert_close(actual, torch.func.vjp(lambda x: layer(x)[0], x)[1](output)[0])
 
 
 @pytest.mark.slow
-def test_a_compiled_graph_uses_the_incumbent_and_fuses_a_cell_itself(bench):
+def test_a_compiled_graph_uses_cudnn_and_fuses_a_cell_itself(bench):
     layer, cell, graphs = gru(), rnnfuse.GRUCell(4, 4), []
     weights = [functional.GRUWeights(*layer.parameters())]
 

@@ -1,0 +1,180 @@
+"""The modules' cuDNN baseline: PyTorch's operator, around which their promises still hold.
+
+Those are weights with storage of their own, backward in eval mode, higher derivatives, the kernels'
+dropout masks, and bfloat16 under its autocast. `enable` promises none of them, and has no need of
+this: its baseline is PyTorch's own call (`operator_baseline.py`).
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.nn.utils.rnn import PackedSequence
+
+from rnnfuse.autograd import node, transformable
+from rnnfuse.backends import selection, stock
+from rnnfuse.calls import composed, form, precision
+from rnnfuse.calls.form import Form, Where, converted
+from rnnfuse.calls.prepared import PreparedCall, drop_out
+from rnnfuse.calls.workload import Comparisons, Inputs, StockWorkload
+from rnnfuse.layer import Batch
+from rnnfuse.layer.options import STEP, Options
+from rnnfuse.torch_private import any_requires_grad, is_cudnn_enabled
+
+Tensors = tuple[Tensor, ...]
+
+
+def baseline_of(call: PreparedCall, steps: int) -> "Baseline | None":
+    """`None` unless the call is on a GPU, is not forced, and is one that `torch.nn` has."""
+    if call.backend != selection.GPU or not call.form.options.is_stock:
+        return None
+    return Baseline(call, steps) if stock.can_run(list(call.kinds.values())) else None
+
+
+class Baseline:
+    def __init__(self, call: PreparedCall, first_steps: int) -> None:
+        self._call, self._form, self._kinds = call, call.form, list(call.kinds.values())
+        options, workload = call.form.options, _workload_of(call)
+        self._first = call.form.first_parameter
+        self._batched = len(call.form.leading) == (1 if workload.is_cell else 2)
+        self._window = min(call.window, workload.most_steps)
+        self._in_windows = not (options.bidirectional or options.dropout or workload.packed)
+        most_inferred = 2**63 if self._in_windows else self._window
+        self.comparisons = Comparisons(workload, most_inferred, first_steps)
+        self.run = self._step if workload.is_cell else self._sequence
+
+    def run_if_faster(self, where: Where | None, tensors: Sequence[Any]) -> Tensors | None:
+        """The call's results, or `None` if the kernels should compute them."""
+        where = where or self._call.locate(tensors[0])
+        learns, steps = is_grad_enabled() and any_requires_grad(*tensors), where.batch.steps
+        too_long = steps > self.comparisons.most_steps[learns]
+        if self.comparisons[learns, is_cudnn_enabled()].prefers_kernels(steps, too_long):
+            return None
+        return self.run(where, tensors, learns)
+
+    @cached_property
+    def _stacks(self) -> list[stock.Stack]:
+        """cuDNN would draw masks of its own and keep them secret, so dropout goes between calls."""
+        if self._form.options.dropout:
+            return [stock.Stack([kind]) for kind in self._kinds]
+        return [stock.Stack(self._kinds)]
+
+    def _step(self, where: Where, tensors: Sequence[Any], learns: bool) -> Tensors:
+        """PyTorch's cells have every derivative, and follow autocast."""
+        x, state, form = tensors[0], tensors[1 : self._first], self._form
+        if not state:
+            state = [x.new_zeros(*form.leading, form.widths[0])] * len(form.widths)
+        elif state[0].dtype != x.dtype or state[-1].dtype != x.dtype:
+            state = converted(state, x.dtype, None)
+        parameters = tensors[self._first :]
+        if self._batched:
+            return stock.step(form.cell, x, state, parameters)
+        final = stock.step(form.cell, x[None], [part[None] for part in state], parameters)
+        return tuple(part[0] for part in final)
+
+    def _sequence(self, where: Where, tensors: Sequence[Any], learns: bool) -> Tensors:
+        form, (batch, order, inverse), masks = self._form, where, list[Tensor]()
+        x, state, parameters = tensors[0], tensors[1 : self._first], tensors[self._first :]
+        if not self._batched:
+            x, state = x.unsqueeze(1), [part.unsqueeze(1) for part in state]
+        x = x.transpose(0, 1) if form.transposed else x
+        state = state if order is None else [part.index_select(1, order) for part in state]
+        if len(self._stacks) > 1:
+            x, state = self._layer_by_layer(batch, x, state, parameters, learns, masks)
+        elif learns or batch.steps <= self._window or not self._in_windows:
+            x, state = self._stacks[0].run(batch, x, state, parameters, learns)
+        else:  # only the output is ever whole
+            given, x = x, x.new_empty(*x.shape[:-1], form.widths[0])
+            for rows, written in zip(given.split(self._window), x.split(self._window), strict=True):
+                output, state = self._stacks[0].run(batch, rows, state, parameters, False)
+                written.copy_(output)
+        if form.transposed:
+            x = x.transpose(0, 1) if learns else x.transpose_(0, 1)
+        results = x, *converted(state, x.dtype, inverse)
+        if not self._batched:
+            results = tuple(result.squeeze(1) for result in results)
+        if not learns:
+            return results
+        return node.around(partial(_again, form, where), masks, len(results), *results, *tensors)
+
+    def _layer_by_layer(
+        self,
+        batch: Batch,
+        x: Tensor,
+        state: Sequence[Tensor],
+        parameters: Sequence[Any],
+        learns: bool,
+        masks: list[Tensor],
+    ) -> tuple[Tensor, list[Tensor]]:
+        finals: list[Sequence[Tensor]] = []
+        each = len(parameters) // len(self._stacks)
+        by_layer = [part.chunk(len(self._stacks)) for part in state]
+        for number, stack in enumerate(self._stacks):
+            if number:
+                x, mask = drop_out(x, self._form.options.dropout)
+                masks.append(mask)
+            entering, ours = [parts[number] for parts in by_layer], parameters[number * each :]
+            x, final = stack.run(batch, x, entering, ours, learns)
+            finals.append(final)
+        return x, [torch.cat(parts) for parts in zip(*finals, strict=True)]
+
+
+class _ModuleWorkload(StockWorkload):
+    has_flat_weights = False
+
+    @property
+    def baseline(self) -> str:
+        dtype = stock.compute_dtype(self.dtype, self.weight_dtype)
+        return "ATen" if self.is_cell else stock.operator_name(self.device, dtype)
+
+    def forward(self, inputs: Inputs, on_kernels: bool) -> Callable[[], Tensor]:
+        options = Options(
+            bidirectional=self.bidirectional, batch_first=self.batch_first, dropout=self.dropout
+        )
+        cell, x, options = self.cell, inputs.x, STEP if self.is_cell else options
+        input = x if inputs.batch_sizes is None else PackedSequence(x, inputs.batch_sizes)
+        where = form.locate(cell, options, input, None, None)
+        tensors = [x, *inputs.state, *cell.arrange(inputs.weights, self.bias)]
+        checked = form.check(
+            cell, options, where.batch, tensors, 1 + cell.states, False, self.autocast
+        )
+        call = PreparedCall(checked, where.batch, tensors, selection.GPU, awkward=False)
+        run: Callable[[], Tensors]
+        if not on_kernels:
+            run = partial(Baseline(call, where.batch.steps).run, where, tensors, self.training)
+        elif self.training:
+            run = partial(node.apply, call, where, *tensors)
+        else:
+            run = partial(call.forward, where, tensors)
+        return lambda: run()[0]
+
+
+def _workload_of(call: PreparedCall) -> _ModuleWorkload:
+    kind, options = next(iter(call.kinds.values())), call.form.options
+    is_cell = options.returns == "step"
+    return _ModuleWorkload(
+        cell=kind.cell,
+        device=kind.device,
+        dtype=kind.dtype,
+        weight_dtype=kind.parameter_dtype,
+        autocast=None if kind.dtype == kind.parameter_dtype else kind.dtype,
+        input_size=kind.input_size,
+        hidden=kind.hidden,
+        output_width=kind.output_width,
+        size=kind.size,
+        layers=call.form.layers,
+        bidirectional=options.bidirectional,
+        bias=all(kind.present),
+        batch_first=call.form.transposed,
+        packed=kind.ragged == "packed",
+        is_cell=is_cell,
+        dropout=options.dropout,
+        tf32=kind.device.type == "cuda" and precision.allows_tf32(not is_cell),
+    )
+
+
+def _again(form: Form, where: Where, masks: Sequence[Tensor], *tensors: Any) -> Tensors:
+    in_operators = partial(transformable.run_layer, backend=selection.STOCK)
+    return composed.run(form, where, tensors, in_operators, None, masks)
