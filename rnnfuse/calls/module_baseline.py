@@ -171,6 +171,7 @@ def _workload_of(call: PreparedCall) -> _ModuleWorkload:
         packed=kind.ragged == "packed",
         is_cell=is_cell,
         dropout=options.dropout,
+        window=call.window,
         tf32=kind.device.type == "cuda" and precision.allows_tf32(not is_cell),
     )
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -47,6 +47,7 @@ class StockWorkload(ABC):
     is_cell: bool
     dropout: float
     tf32: bool  # whether the switch that this call follows allows it
+    window: int = field(default=2**63, repr=False)  # the steps that inference takes at a time
     training: bool = False  # whether backward will follow
     cudnn: bool = True  # whether that is switched on
 
@@ -65,6 +66,11 @@ class StockWorkload(ABC):
     def most_steps(self) -> int:
         gates = self.directions * self.cell.inputs * self.hidden
         return stock.most_steps(self.size, self.input_size, gates)
+
+    @property
+    def longest_timed(self) -> int:
+        most = self.most_steps if self.training else min(self.window, self.most_steps)
+        return 1 if self.is_cell else most
 
     @property
     def directions(self) -> int:

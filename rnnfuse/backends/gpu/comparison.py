@@ -36,8 +36,8 @@ class Workload(Protocol):
         """Of the batch."""
 
     @property
-    def is_cell(self) -> bool:
-        """Whether it has one step, always."""
+    def longest_timed(self) -> int:
+        """The most steps that both sides take in one piece."""
 
     def build(self, steps: int, on_kernels: bool) -> Call:
         """The call on synthetic tensors, with backward if it trains. For a worker process only."""
@@ -112,7 +112,9 @@ class Comparison:
     def _tune(self, steps: int) -> None:
         workload, size = self._workload, self._workload.size
         values_a_step = size * workload.config.problem.hidden
-        lengths = [1] if workload.is_cell else timed_lengths(values_a_step, steps)
+        lengths = sorted(
+            {min(n, workload.longest_timed) for n in timed_lengths(values_a_step, steps)}
+        )
         time_call = partial(_time_call, workload)
         self._autotuner.in_child(lambda t: t.compare(self._key, time_call, lengths), size, steps)
         if not self._is_frozen:  # by another thread, meanwhile
