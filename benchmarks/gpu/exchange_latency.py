@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from rehearsal import IS_REHEARSAL
 from torch import Tensor
 
 from rnnfuse.backends.cuda import driver
@@ -97,7 +98,7 @@ def _row(gpu: Device, device: torch.device, exchange: Exchange) -> dict[str, Any
         "hidden": exchange.blocks * exchange.owners // 2 * TILE_UNITS,
         "passed": bool((loop(_CHECKED_STEPS) == reached + _CHECKED_STEPS).all()),
     }
-    if device.type == "cuda":
+    if device.type == "cuda" and not IS_REHEARSAL:
         loops = {str(steps): partial(loop, steps) for steps in _TIMED_STEPS}
         short, long = (timing.median for timing in interleaved(loops, device, _SECONDS).values())
         row["microseconds"] = 1e6 * (long - short) / (_TIMED_STEPS[1] - _TIMED_STEPS[0])

@@ -1,12 +1,14 @@
 """Proves the GPU kernels on the GPU at hand, in under ten minutes, the most telling steps first.
 
-Every step runs in a process of its own, and the JSON file is rewritten after each. It ends with a
-table of the default beside cuDNN. The exit status is 1 if any step has a fault.
+It begins with the README's table, and ends with one of every call that it timed. Every step runs in
+a process of its own, and the JSON file is rewritten after each. The exit status is 1 if any step
+has a fault.
 """
 
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -22,9 +24,12 @@ from time import monotonic
 from typing import Any
 
 import first_runs
+import front_ends
+import headline
 import sweep
 import torch
-from rehearsal import ROOT, device_of_this_process
+import weight_gradients
+from rehearsal import IS_REHEARSAL, ROOT, restart_on_the_simulated_gpu
 
 from rnnfuse import system
 from rnnfuse.bench import machine, report
@@ -44,11 +49,15 @@ Tasks = Mapping[str, Callable[[], object]]
 
 
 class Proof:
-    def __init__(self, path: Path, rehearse: bool) -> None:
-        self.path, self.rehearse, self.start = path, rehearse, monotonic()
+    def __init__(self, path: Path) -> None:
+        self.path, self.start = path, monotonic()
         self.steps: list[dict[str, Any]] = []
         self.rows: list[Row] = []
-        self.record = {"rehearsal": rehearse, "machine": machine.describe(), "steps": self.steps}
+        self.record = {
+            "rehearsal": IS_REHEARSAL,
+            "machine": machine.describe(),
+            "steps": self.steps,
+        }
 
     def note(self, stage: str, name: str, outcome: Outcome) -> None:
         self.steps.append({"stage": stage, "name": name, **outcome._asdict()})
@@ -63,7 +72,7 @@ class Proof:
         self, stage: str, tasks: Tasks, seconds: float, start_within: float = 5, workers: int = 1
     ) -> dict[str, Any]:
         """What each task that passed returned. No task starts that could overrun the total."""
-        if self.rehearse:  # the emulator and the interpreter are slow, and nothing is scarce
+        if IS_REHEARSAL:  # the emulator and the interpreter are slow, and nothing is scarce
             seconds = start_within = TOTAL_SECONDS
         else:
             start_within = min(start_within, self.start + TOTAL_SECONDS - seconds - monotonic())
@@ -76,56 +85,84 @@ class Proof:
 
     def run_commands(self, stage: str, commands: Mapping[str, list[str]], seconds: float) -> None:
         """Side by side."""
-        limit = TOTAL_SECONDS if self.rehearse else seconds
+        limit = TOTAL_SECONDS if IS_REHEARSAL else seconds
         tasks = {n: partial(_command, c, limit - _GRACE_SECONDS) for n, c in commands.items()}
         self.run(stage, tasks, seconds, workers=len(tasks))
 
 
+def table(proof: Proof) -> None:
+    _right_kernels(proof, "table", sweep.HEADLINE)
+    rows = _measure(proof, "table", sweep.measure_call, sweep.HEADLINE, 90)
+    text = headline.table(rows)
+    proof.note("table", "for the README", Outcome("passed" if rows else "skipped", text))
+    print("", text, "", sep="\n", flush=True)
+
+
 def tiers(proof: Proof) -> None:
-    cases = first_runs.LONG_CASES[:1] if proof.rehearse else first_runs.LONG_CASES
     tasks = {
-        f"{case.cell}, {tier}": partial(first_runs.long_run, case, tier, proof.rehearse)
-        for case in cases
+        f"{case.cell}, {tier}": partial(first_runs.long_run, case, tier)
+        for case in first_runs.LONG_CASES
         for tier in first_runs.TIERS
     }
     proof.run("tiers", tasks, 45, start_within=30, workers=_WORKERS)
 
 
-def calls(proof: Proof) -> None:
-    workloads = sweep.REHEARSED if proof.rehearse else sweep.CALLS
-    _right_kernels(proof, "calls", workloads)
-    _measure_calls(proof, "calls", workloads, 150)
-
-
 def capture(proof: Proof) -> None:
-    if proof.rehearse:
-        return proof.note("capture", "cold graphs", Outcome("skipped", "they need a GPU"))
-    for plans in ("first", "again, with its plan on disk"):
+    rounds = {"cold": False, "cold, with its plan on disk": False, "after a warm-up": True}
+    for name, warms_up in rounds.items():
         tasks = {
-            f"{kind.__name__} on {backend or 'the default'}, {plans}": partial(
-                first_runs.cold_capture, kind, backend
+            f"{kind.__name__} on {backend or 'the default'}, {name}": partial(
+                first_runs.capture, kind, backend, warms_up
             )
-            for kind, backend in first_runs.CAPTURED
+            for kind, backend in (first_runs.WARM if warms_up else first_runs.COLD)
         }
         proof.run("capture", tasks, 45, workers=len(tasks))  # a new process for each
 
 
+def enable(proof: Proof) -> None:
+    _measure(proof, "enable", front_ends.measure_enabled, front_ends.ENABLED, 30)
+
+
+def scan(proof: Proof) -> None:
+    _measure(proof, "scan", front_ends.measure_scanned, front_ends.SCANNED, 30)
+
+
+def gradients(proof: Proof) -> None:
+    tasks = {str(w): partial(weight_gradients.compare, w) for w in weight_gradients.WORKLOADS}
+    for name, ways in proof.run("gradients", tasks, 30, start_within=15).items():
+        print(f"{name}: {ways}")
+
+
+def calls(proof: Proof) -> None:
+    _right_kernels(proof, "calls", sweep.CALLS)
+    _measure(proof, "calls", sweep.measure_call, sweep.CALLS, 90)
+
+
 def tests(proof: Proof) -> None:
-    if proof.rehearse or not find_spec("pytest"):
-        return proof.note("tests", "GPU tests", Outcome("skipped", "they need a GPU and pytest"))
-    files = sorted((ROOT / "tests/cuda").glob("test_gpu*.py"))
-    proof.run_commands("tests", {path.name: [*PYTEST, str(path)] for path in files}, 90)
+    if not find_spec("pytest"):
+        return proof.note("tests", "GPU tests", Outcome("skipped", "they need pytest"))
+    files = [
+        path
+        for path in sorted((ROOT / "tests").rglob("test_*.py"))
+        if re.search(r"mark\.gpu\b|@needs_gpu", path.read_text())
+    ]
+    commands = {path.name: [*PYTEST, "-m", "gpu", str(path)] for path in files}
+    if IS_REHEARSAL:  # `make gpu-test` runs them
+        commands = {"collected": [*PYTEST, "-m", "gpu", "--collect-only", *map(str, files)]}
+    proof.run_commands("tests", commands, 90)
 
 
 def probe(proof: Proof) -> None:
-    proof.run("probe", {"PTX wrappers": partial(_rows_of, "ptx_probe", proof.rehearse)}, 30)
+    proof.run("probe", {"PTX wrappers": partial(_rows_of, "ptx_probe")}, 30)
 
 
 def check(proof: Proof) -> None:
-    chosen = ["triton", "--cell", "gru"] if proof.rehearse else ["cuda", "triton"]
+    # The command's shapes for a GPU are too large to simulate, so a rehearsal hides the GPU.
+    prefix = ["env", "CUDA_VISIBLE_DEVICES="] if IS_REHEARSAL else []
+    chosen = ["triton", "--cell", "gru"] if IS_REHEARSAL else ["cuda", "triton"]
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "check.json")
-        command = [sys.executable, "-m", "rnnfuse", "check", "--json", str(results)]
+        command = [*prefix, sys.executable, "-m", "rnnfuse", "check", "--json", str(results)]
         proof.run_commands("check", {"every kernel": [*command, "--backend", *chosen]}, 180)
         if results.exists():
             proof.note("check", "results", Outcome("passed", json.loads(results.read_text())))
@@ -136,10 +173,10 @@ def sanitize(proof: Proof) -> None:
     commands = {}
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     tool = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-    if proof.rehearse or not tool:
-        reason = "it needs a GPU" if proof.rehearse else "it is not installed"
+    if IS_REHEARSAL or not tool:
+        reason = "it needs a real GPU" if IS_REHEARSAL else "it is not installed"
         proof.note("sanitize", "compute-sanitizer", Outcome("skipped", reason))
-        commands["its cases alone"] = program + ["--rehearse"] * proof.rehearse
+        commands["its cases alone"] = program
     else:
         for name in _SANITIZERS:
             # PyTorch's pool would hide an overrun. Our kernels end in "forward" or "backward".
@@ -153,20 +190,22 @@ def sanitize(proof: Proof) -> None:
 
 
 def latency(proof: Proof) -> None:
-    proof.run("latency", {"exchanges": partial(_rows_of, "exchange_latency", proof.rehearse)}, 30)
+    proof.run("latency", {"exchanges": partial(_rows_of, "exchange_latency")}, 30)
 
 
 def candidates(proof: Proof) -> None:
-    workloads = sweep.REHEARSED if proof.rehearse else sweep.LAYERS
     tasks = {
-        str(workload): partial(sweep.time_kernels, workload, names, proof.rehearse)
-        for workload, names in _right_kernels(proof, "candidates", workloads).items()
+        str(workload): partial(sweep.time_kernels, workload, names)
+        for workload, names in _right_kernels(proof, "candidates", sweep.LAYERS).items()
     }
     proof.run("candidates", tasks, 30, start_within=TOTAL_SECONDS)
-    _measure_calls(proof, "candidates, calls", workloads, TOTAL_SECONDS)
+    _measure(proof, "candidates, calls", sweep.measure_call, sweep.LAYERS, TOTAL_SECONDS)
 
 
-_IN_ORDER = tiers, calls, capture, tests, probe, check, sanitize, latency, candidates
+_IN_ORDER = (
+    *(table, tiers, capture, enable, scan, gradients, calls),
+    *(tests, probe, check, sanitize, latency, candidates),
+)
 STAGES = {stage.__name__: stage for stage in _IN_ORDER}
 
 
@@ -174,11 +213,11 @@ def _right_kernels(
     proof: Proof, stage: str, workloads: Sequence[Workload]
 ) -> dict[Workload, list[str]]:
     """Compiles and checks every candidate, side by side, so that timing has only to load them."""
-    listing = {"names": partial(sweep.kernel_names, workloads, proof.rehearse)}
+    listing = {"names": partial(sweep.kernel_names, workloads)}
     listed = proof.run(f"{stage}, list", listing, 30).get("names", ())
     names = dict(zip(workloads, listed, strict=False))
     checks = {
-        f"{workload}, {name}": partial(sweep.prepare, workload, name, proof.rehearse)
+        f"{workload}, {name}": partial(sweep.prepare, workload, name)
         for workload in names
         for name in names[workload]
     }
@@ -186,20 +225,26 @@ def _right_kernels(
     return {w: [name for name in names[w] if f"{w}, {name}" in right] for w in names}
 
 
-def _measure_calls(
-    proof: Proof, stage: str, workloads: Sequence[Workload], start_within: float
-) -> None:
-    tasks = {str(w): partial(sweep.measure_call, w, proof.rehearse) for w in workloads}
-    for both_modes in proof.run(stage, tasks, 60, start_within).values():
-        proof.rows += both_modes
+def _measure(
+    proof: Proof,
+    stage: str,
+    measure: Callable[[Workload], list[Row]],
+    workloads: Sequence[Workload],
+    start_within: float,
+) -> list[Row]:
+    """One at a time, so that none disturbs another's timing."""
+    tasks = {str(workload): partial(measure, workload) for workload in workloads}
+    rows = [row for found in proof.run(stage, tasks, 90, start_within).values() for row in found]
+    proof.rows += rows
+    return rows
 
 
 def _as_json(value: Any) -> Any:
     return asdict(value) if is_dataclass(value) else str(value)
 
 
-def _rows_of(module: str, rehearse: bool) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = import_module(module).run(device_of_this_process(rehearse))
+def _rows_of(module: str) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = import_module(module).run(sweep.DEVICE)
     if not all(row.get("passed", True) for row in rows):
         raise AssertionError(json.dumps(rows, default=str))
     return rows
@@ -228,21 +273,21 @@ def main() -> int:
     parser.add_argument(
         "--rehearse",
         action="store_true",
-        help="with no GPU: on the emulator and Triton's interpreter, recording no times",
+        help="with no GPU: on the tests' simulated one, recording no times",
     )
     args = parser.parse_args()
-    if args.rehearse:
-        os.environ["TRITON_INTERPRET"], os.environ["CUDA_VISIBLE_DEVICES"] = "1", ""
-    elif not torch.cuda.is_available():
+    if args.rehearse and not IS_REHEARSAL:
+        restart_on_the_simulated_gpu()
+    if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU. To go as far as possible without one, use --rehearse")
     args.json.parent.mkdir(parents=True, exist_ok=True)
-    proof = Proof(args.json.resolve(), args.rehearse)
+    proof = Proof(args.json.resolve())
     # Workers and `python -m` import from the working directory, where the checkout's `rnnfuse`
     # would hide the installed one.
     os.chdir(Path(__file__).parent)
     for name in args.stage:
         STAGES[name](proof)
-    if proof.rows and not args.rehearse:
+    if proof.rows and not IS_REHEARSAL:
         print("", report.table(proof.rows), "", sep="\n")
     statuses = [step["status"] for step in proof.steps]
     faults = sum(status in FAULTS for status in statuses)
