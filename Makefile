@@ -6,18 +6,23 @@ BIN := $(VENV)/bin
 WHEEL_TOOLS := $(VENV)-wheel
 NATIVE := CMakeLists.txt setup.py pyproject.toml $(wildcard csrc/*.h csrc/cpu/* csrc/cells/*)
 # A worker a core, each on one thread. Tests of threading ask for their own.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+TEST_PYTHON := OMP_NUM_THREADS=1 $(BIN)/python
+PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test quick-test lint wheel
+.PHONY: demo test quick-test gpu-test lint wheel
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-test
-	$(PYTEST)
+	$(TEST_PYTHON) $(PYTEST)
 
 quick-test: $(VENV)/installed-test
-	$(PYTEST) -m "not slow"
+	$(TEST_PYTHON) $(PYTEST) -m "not slow"
+
+# The tests that need a GPU, on a simulated one. With a real one, `make test` runs them.
+gpu-test: $(VENV)/installed-test
+	$(TEST_PYTHON) -m tests.simulated_gpu $(PYTEST) -m gpu
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check

@@ -8,6 +8,7 @@ import torch
 import rnnfuse
 from rnnfuse import calls
 from rnnfuse.backends import selection
+from rnnfuse.backends.gpu import autotune, comparison
 from rnnfuse.layer import contract
 from tests import simulated_gpu
 from tests.watching import watching_kernels
@@ -39,6 +40,8 @@ def _fresh():
     calls._prepared.clear()
     contract._prepared.cache_clear()
     selection._reported.clear()
+    autotune._autotuners.clear()
+    comparison._comparisons.clear()
 
 
 @pytest.fixture

@@ -1,30 +1,32 @@
 """What only a GPU can show: streams, graph capture, precision, and that no call waits."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
 from rnnfuse.accuracy import Case
-from rnnfuse.backends import cuda
 from rnnfuse.backends.gpu.planner import PlannedBackend
-from rnnfuse.backends.gpu.recurrence import problem_of
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.layer import Needs
 from tests import simulated_gpu
+from tests.cuda.tiers import one_of_each_tier
 
 pytestmark = pytest.mark.gpu
 
-STEPS = 3 if simulated_gpu.is_active() else 41  # the emulator is slow
 CASES = [
-    Case("lstm", STEPS, 9, 72, torch.float16, directions=2, ragged="packed"),
-    Case("lswm", STEPS, 9, 200, torch.float16),
-    Case("gru", STEPS, 9, 600, torch.float16, ragged="lengths"),
+    Case("lstm", 41, 9, 72, torch.float16, directions=2, ragged="packed"),
+    Case("lswm", 41, 9, 200, torch.float16),
+    Case("gru", 41, 9, 600, torch.float16, ragged="lengths"),
 ]
+TF32_WIDTH = 512
+if simulated_gpu.is_active():  # the emulator is slow, and every tier fits this one case
+    CASES, TF32_WIDTH = [replace(CASES[0], steps=2, batch=3, hidden=32)], 32
 
 
 def backends(layer):
-    return [KernelBackend(kernel) for kernel in cuda.candidates(problem_of(layer))]
+    return [KernelBackend(kernel) for kernel in one_of_each_tier(layer)]
 
 
 def train(backend, layer, grads):
@@ -94,16 +96,17 @@ def test_tf32_exactly_when_asked(set_matmul_precision, switch, tf32):
     if torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("needs TF32")
     set_matmul_precision(switch)
-    a, b = torch.randn(2, 512, 512, generator=torch.Generator().manual_seed(0)).cuda()
+    width = TF32_WIDTH
+    a, b = torch.randn(2, width, width, generator=torch.Generator().manual_seed(0)).cuda()
     exact = a.double() @ b.double()
 
     def rounded(product):
         return bool((product - exact).norm() / exact.norm() > 1e-5)
 
     # With its update gate shut, a GRU gives the tanh of its input's product.
-    shut = torch.tensor([0.0, -99.0, 0.0], device="cuda").repeat_interleave(512)
+    shut = torch.tensor([0.0, -99.0, 0.0], device="cuda").repeat_interleave(width)
     weights = torch.cat([0 * b, 0 * b, b.t() / 2**14])
-    layer, _ = Case("gru", 1, 512, 512, tf32=tf32).build("cuda")
+    layer, _ = Case("gru", 1, width, width, tf32=tf32).build("cuda")
     layer = layer._replace(x=a, parameters=[[weights, 0 * weights, shut, None]])
     output = backends(layer)[-1].forward(layer, False)[0].sequences[0]
     assert rounded(output.double().atanh() * 2**14) == tf32

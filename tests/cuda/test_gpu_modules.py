@@ -1,8 +1,6 @@
 """What needs a GPU in the modules: the real cuDNN as the baseline, and checks on the device."""
 
 import copy
-import subprocess
-import sys
 from contextlib import contextmanager
 from functools import partial
 
@@ -11,14 +9,13 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-if not torch.cuda.is_available() or torch.version.hip:
-    pytest.skip("needs an NVIDIA GPU", allow_module_level=True)
-
 import rnnfuse
 from rnnfuse.backends.gpu import benchmark
 from rnnfuse.bench.job import first_tensor
+from tests import simulated_gpu
+from tests.cuda.on_gpu import run_program
 
-pytestmark = pytest.mark.filterwarnings("error:RNN module weights")
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:RNN module weights")]
 
 
 def train(layer, x, **options):
@@ -71,13 +68,14 @@ def test_second_derivatives_and_dropout_masks_survive_cudnn(passes):
 
 def test_autotuning_times_both_sides(monkeypatch):
     monkeypatch.setenv("RNNFUSE_PLAN_AFTER", "0")
-    layer, x = rnnfuse.GRU(24, 40).cuda(), torch.randn(30, 8, 24, device="cuda")
+    layer, x = rnnfuse.GRU(3, 8).cuda(), torch.randn(2, 8, 3, device="cuda")
     state = torch.cuda.get_rng_state()
     train(layer, x)
     assert " us against " in rnnfuse.explain(layer, x)
     assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
+@pytest.mark.skipif(simulated_gpu.is_active(), reason="needs real clocks")
 def test_the_stopwatch_tells_the_host_from_the_device():
     one = torch.ones(1, device="cuda")
     host, device = benchmark.stopwatch(lambda: torch.cuda._sleep(20_000_000), one.device)
@@ -114,13 +112,11 @@ def test_lengths_tokens_and_packed_resets_do_not_wait_for_the_gpu():
 )
 def test_a_value_out_of_range_fails_an_assertion_on_the_device(call, message):
     # That assertion ends the use of the GPU, so it needs a process of its own.
-    program = f"""if True:
-        import torch, rnnfuse
+    done = run_program(f"""
         bad = torch.tensor([[4]]).cuda()
         with rnnfuse.backend("reference"):
             rnnfuse.{call}
         torch.cuda.synchronize()
-    """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    """)
     assert done.returncode != 0
     assert f"rnnfuse: {message}" in done.stdout + done.stderr

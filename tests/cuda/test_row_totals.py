@@ -11,9 +11,9 @@ from rnnfuse.backends.cuda.step import StepKernel
 from rnnfuse.backends.gpu.recurrence import Problem
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.layer import contract
-from rnnfuse.scan import programs
 from tests.cuda.test_resident import DEVICE, device_for
 from tests.scan.checking import loop, outcomes
+from tests.scan.conftest import forget_programs
 from tests.scan.test_gpu_kernels import triton_kernel
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("poisoned")]
@@ -49,7 +49,7 @@ def force(monkeypatch, backend, tiling, seed=0, tf32=False):
         def prepare(self, kind):
             return KernelBackend(kernel_for(Problem.of(kind))).prepare(kind)
 
-    programs._programs.clear()  # a program keeps its kernels
+    forget_programs()  # a program keeps its kernels
     contract._prepared.cache_clear()
     monkeypatch.setattr(selection, "get", lambda *_: OneKernel(None))
     monkeypatch.setattr(selection, "unavailable", lambda *_: None)

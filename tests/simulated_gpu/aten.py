@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.simulated_gpu import device, fused_cells
-from tests.simulated_gpu.bridge import Refusal
+from tests.simulated_gpu.bridge import Refusal, native
 
 # These launch no kernel, or reach only calls that the stub library serves.
 _LEFT_TO_PYTORCH = (
@@ -62,6 +62,7 @@ class Kernel:
         with _below_the_dispatcher():
             gpu = self._device_of(given)
             with torch.cuda.device(gpu):
+                torch.cuda.check_error(native.simulated_enter_runtime())
                 stream = torch.cuda.current_stream()
                 if self._waits(given):
                     stream.synchronize()

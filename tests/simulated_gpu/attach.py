@@ -19,6 +19,11 @@ def to_torch(torch):
 
     torch._C._cuda_init = start
     torch._C._cuda_sleep = lambda cycles: None  # a kernel that only takes time
+    # NCCL has kernels of its own, so DataParallel is given plain copies.
+    import_module("torch.cuda.nccl").is_available = lambda tensors: False
+    torch._C._broadcast_coalesced = lambda tensors, devices, buffer_size: [
+        [tensor.to(device) for tensor in tensors] for device in devices
+    ]
 
 
 def to_benchmark(benchmark):
@@ -50,9 +55,11 @@ def to_cuda_compiler(compiler):
 
 def to_triton_launcher(launch):
     """Interpreted kernels take the path of compiled ones: loaded, and launched by the driver."""
+    import torch
+
     from rnnfuse.backends.triton import target
     from tests.simulated_gpu import triton_kernel
 
-    if launch.INTERPRETED:
+    if launch.INTERPRETED and torch.cuda.device_count():
         launch.INTERPRETED = target.INTERPRETED = False
         launch._compile = functools.cache(triton_kernel.compile_for_interpreter)

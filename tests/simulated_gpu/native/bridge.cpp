@@ -28,7 +28,12 @@ int simulated_submit(cudaStream_t stream, std::int64_t work) {
   return submit(stream, [work] { forward<int>("run_work", work); });
 }
 
-int simulated_check_no_capture() { return check_no_capture(); }
+// What any launch through the runtime does first. Gives the fault of an earlier kernel.
+int simulated_enter_runtime() {
+  bind_context();
+  return immortal<Health>().fault;
+}
+
 int simulated_context_device() { return context_device(); }
 void simulated_fault(int status) { immortal<Health>().fault = status; }
 void simulated_hang() { immortal<Health>().hung = true; }

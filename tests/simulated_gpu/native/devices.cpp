@@ -13,7 +13,8 @@ namespace {
 
 constexpr int kKiB = 1024;
 
-thread_local std::vector<CUcontext> contexts;
+// PyTorch's static destructors call in after the main thread's own have run.
+thread_local std::vector<CUcontext>& contexts = *new std::vector<CUcontext>;
 thread_local cudaError_t last_error = cudaSuccess;
 
 CUcontext context_of(int device) { return reinterpret_cast<CUcontext>(device + 1L); }
