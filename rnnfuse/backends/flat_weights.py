@@ -5,17 +5,29 @@ one by one and warn, at every call. Here one launch gathers them.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from rnnfuse.backends.gpu.hardware import is_capturing, stream_of
+from rnnfuse.backends.gpu.hardware import has_driver, is_capturing, stream_of
 from rnnfuse.torch_private import cudnn_flatten
 
 # Buffers that await a backward pass. A decoder that calls its layer at every step shares one.
 _in_use: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
+
+
+def _allowing_a_new_handle(device: torch.device) -> AbstractContextManager[None]:
+    """Making cuDNN's handle allocates, which a graph capture forbids. `torch.nn` makes it as the
+    weights move to the GPU, but here a captured call may be the first to need it.
+    """
+    if not (has_driver(device) and is_capturing(device)):
+        return nullcontext()
+    from rnnfuse.backends.gpu import nvidia
+
+    return nvidia.relaxed_capture()
 
 
 class Layout:
@@ -23,7 +35,8 @@ class Layout:
 
     def __init__(self, weights: Sequence[Tensor], *settings: Any) -> None:
         placed = [weight.new_empty(weight.shape) for weight in weights]
-        self._elements = cudnn_flatten(placed, *settings).numel()
+        with _allowing_a_new_handle(weights[0].device):
+            self._elements = cudnn_flatten(placed, *settings).numel()
         starts = [int(weight.storage_offset()) for weight in placed]
         self._offsets = [start * weights[0].itemsize for start in starts]
         self._pieces: list[tuple[int | None, int]] = []  # a weight, or so many zeros
