@@ -53,4 +53,20 @@ class Script:
 
 def prefer_huge_pages(address: int, size: int) -> None: ...
 def exercise(instruction_set: int, dtype: int, matrices: int, fused_dot: bool) -> int: ...
+def run_nests(
+    passes: int,
+    number: int,
+    steps: int,
+    segments: int,
+    reverse: bool,
+    tasks: int,
+    group: int,
+    threads: int,
+    torch_threads: int,
+    sizes: Sequence[int],
+    tensors: Sequence[int],
+    saved: int,
+    scratch_bytes: int,
+    /,
+) -> bool: ...
 def release_memory() -> None: ...

@@ -238,11 +238,38 @@ def dynamo_settings(recompile_limit: int) -> Iterator[None]:
     else:
         is_first = False
     try:
-        with dynamo.config.patch(settings), shapes.patch(use_duck_shape=False):
+        with (
+            dynamo.config.patch(settings),
+            shapes.patch(use_duck_shape=False),
+            _validation_passing(),
+        ):
             yield
     finally:
         if is_first:
             patch.cache_clear()
+
+
+@contextmanager
+def _validation_passing() -> Iterator[None]:
+    """Distributions branch on `_is_all_true`. Dynamo then takes it as true, and keeps the call."""
+    variables = import_module("torch._dynamo.variables")
+
+    def is_all_true(self: Any, translator: Any, condition: Any) -> Any:
+        call: Any = "call_function", torch._is_all_true, (condition.as_proxy(),), {}
+        translator.output.create_proxy(*call)
+        return variables.ConstantVariable.create(True)
+
+    handlers = variables.TorchInGraphFunctionVariable._get_handlers()
+    handlers[torch._is_all_true] = is_all_true
+    # Dynamo also skips this function, which the validation calls.
+    rules = import_module("torch._dynamo.trace_rules").get_torch_obj_rule_map()
+    is_dependent = torch.distributions.constraints.is_dependent
+    rule, rules[is_dependent] = rules[is_dependent], variables.UserFunctionVariable
+    try:
+        yield
+    finally:
+        del handlers[torch._is_all_true]
+        rules[is_dependent] = rule
 
 
 @cache

@@ -4,10 +4,12 @@ from unittest import mock
 
 from rnnfuse.backends.cpu import CpuKernels
 from rnnfuse.backends.gpu.sequence import ScriptedLayer
+from rnnfuse.scan.runtime.nest_kernel import PreparedNests
 
 # The classes that launch kernels, and the backend that an instance belongs to.
 LAUNCHERS = {
     CpuKernels: lambda _: "cpu",
+    PreparedNests: lambda _: "cpu",
     ScriptedLayer: lambda layer: layer.kernel.name.split("/")[0],
 }
 

@@ -5,6 +5,7 @@
 #include "cpu/fast_call.h"
 #include "cpu/layer.h"
 #include "cpu/memory.h"
+#include "cpu/nest_call.h"
 #include "cpu/system.h"
 #include "cpu/tensors.h"
 #include "cuda/issue.h"
@@ -42,6 +43,17 @@ py::dict limits() {
                   "operands"_a = kMaxOperands, "maps"_a = kMaxMaps, "norms"_a = kMaxNorms,
                   "values of a norm"_a = kMaxNormValues, "vectors"_a = kMaxVectors,
                   "adjoints"_a = kMaxAdjoints, "parameters"_a = kMaxParameters);
+}
+
+bool run_nests(uintptr_t passes, int number, int64_t steps, int64_t segments, bool reverse,
+               int64_t tasks, int64_t group, int threads, int torch_threads,
+               const std::vector<int64_t>& sizes, const std::vector<int64_t>& tensors,
+               uintptr_t saved, int64_t scratch_bytes) {
+  const nests::Call call{steps,   segments,     reverse,        tasks,       group,
+                         threads, sizes.data(), tensors.data(), (char*)saved};
+  const py::gil_scoped_release released;
+  return nests::run(reinterpret_cast<const nests::Pass*>(passes)[number], call, torch_threads,
+                    scratch_bytes);
 }
 
 }  // namespace
@@ -85,6 +97,7 @@ PYBIND11_MODULE(_cpu, module) {
     const auto& kernels = *rnnfuse::instruction_sets().at(instruction_set).kernels;
     return kernels.exercise(rnnfuse::Dtype(dtype), rnnfuse::Matrices(matrices), fused_dot);
   });
+  module.def("run_nests", rnnfuse::run_nests);
   module.def("release_memory", rnnfuse::release_memory);
   namespace issue = rnnfuse::issue;
   py::class_<issue::Script>(module, "Script", py::module_local())

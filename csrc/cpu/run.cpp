@@ -5,8 +5,10 @@
 #endif
 
 #include <algorithm>
+#include <atomic>
 
 #include "cpu/memory.h"
+#include "cpu/nest_call.h"
 #include "cpu/storage.h"
 #include "cpu/system.h"
 #include "cpu/threads.h"
@@ -133,6 +135,21 @@ void run(const Call& call, const Kernels& kernels, Division division) {
     // OpenMP may grant fewer, as inside another parallel region. Nothing has run yet.
     division = cheapest_division(call, layout_of(call), kernels.vector_bytes, granted);
   }
+}
+
+bool nests::run(Pass pass, const nests::Call& call, int torch_threads, int64_t scratch_bytes) {
+  const Workspace workspace(call.threads * scratch_bytes + 1);
+  char* const scratch = workspace.data();
+  std::atomic<bool> succeeded = true;
+  const auto work = [&](int thread) {
+    const FlushDenormals flush;
+    if (!pass(call, thread, scratch + thread * scratch_bytes)) succeeded = false;
+  };
+  // No thread waits for another, so one can do all their work if OpenMP grants too few.
+  if (call.threads == 1 || run_together(torch_threads, call.threads, work) < call.threads) {
+    for (int thread = 0; thread < call.threads; ++thread) work(thread);
+  }
+  return succeeded;
 }
 
 }  // namespace rnnfuse

@@ -36,10 +36,15 @@ extern "C" __attribute__((visibility("default"))) const void* const program =
 """
 
 
-@cache
 def load(cell: str, dtype: torch.dtype, isa: str) -> int:
     """The address of the program for this source. It stays loaded."""
     source = _UNIT.format(cell=cell, vector_bytes=_cpu.vector_bytes[isa], stored=_TYPES[dtype])
+    return load_unit(source, isa)
+
+
+@cache
+def load_unit(source: str, isa: str) -> int:
+    """The value of the pointer `program` in this translation unit."""
     options = f"{_OPTIONS} {_ARITHMETIC} {_FEATURES.get(isa, '')} -DRNNFUSE_ISA={isa}".split()
     key = disk.digest(source, options, _headers_digest(), platform.machine(), platform.libc_ver())
     name = f"step-{isa}-{key}"

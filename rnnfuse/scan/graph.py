@@ -107,6 +107,7 @@ class Graph:
     draws: list[Node]  # random numbers, in the order of the step
     next_states: list[Node]
     outputs: list[Node]
+    failures: list[Node]  # booleans, true where PyTorch would raise an error
     batch: int  # 1 for a step with no batch axis
     any_batch: bool
     # Getters of the global numbers that a custom Function's backward reads, by their Python code.
@@ -136,6 +137,11 @@ class Graph:
             values[node] = graph.call_function(node.target, args, kwargs)
         graph.output([values[node] for node in wanted])
         return fx.GraphModule({}, graph).forward
+
+
+def mixing_refusal(node: Node) -> Unfusable:
+    remedy = "Kernels run each sequence on its own: compute across the batch outside `scan`."
+    return node.refusal("mixes the sequences of the batch", remedy)
 
 
 def substitute(value: Any, replace: Callable[[Any], Any], of_type: type = Node) -> Any:

@@ -59,3 +59,7 @@ class FirstStepDiffers(Unfusable):
 
 class Transient(Unfusable):
     """No guard covers this refusal, and its cause may pass."""
+
+
+class ValueDependent(Unfusable):
+    """The step fuses, but not with this call's values. The loop may raise an error for them."""

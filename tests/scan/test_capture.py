@@ -77,7 +77,7 @@ def test_a_refusal_is_found_as_quickly_as_a_program(builds):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-@pytest.mark.parametrize("place", [(torch_private, "side_effects"), (cpu_compiler, "load")])
+@pytest.mark.parametrize("place", [(torch_private, "side_effects"), (cpu_compiler, "load_unit")])
 @pytest.mark.filterwarnings("ignore::rnnfuse.EagerLoopWarning")
 def test_a_failure_that_passes_is_not_kept(error, place, passes, monkeypatch):
     def failing(*_):

@@ -17,7 +17,6 @@ from torch.testing import assert_close
 import rnnfuse
 from rnnfuse.backends import cpu_compiler
 from rnnfuse.scan.runtime import dispatch
-from rnnfuse.torch_private import assert_on_device
 from tests.scan.checking import check, loop
 
 T, B, H = 7, 3, 40
@@ -61,17 +60,11 @@ def same_noise(h, x):
     return h + noise
 
 
-def checked(h, x):
-    assert_on_device(x.isfinite().all())
-    return h + x
-
-
 UNFUSABLE = {
     "how often a token": lambda h, x: (
         h + F.embedding(x.argmax(1), torch.eye(H) * h.mean(), scale_grad_by_freq=True)
     ),
     "get_rng_state.*cannot be captured": same_noise,
-    "checks a tensor's values": checked,
     "`mean` mixes": lambda h, x: h - h.mean(0) + x,
     "`flip` mixes": lambda h, x: h.flip(0) + x,
     "mixes the sequences": lambda h, x: (h @ h.t()).softmax(1) @ x,
@@ -82,12 +75,13 @@ UNFUSABLE = {
     "`%` has no fused form": lambda h, x: (h + x) % 3,
     "depends on a tensor's values|reads a tensor": lambda h, x: h + x[x > 0].sum(),
     "`sort` has no fused form": lambda h, x: h.sort(1)[0] + x,
-    "`bernoulli` draws": lambda h, x: torch.bernoulli(h.sigmoid()) + x,
+    "`poisson` draws": lambda h, x: torch.poisson(h.sigmoid()) + x,
+    "`conv2d` has no fused form": lambda h, x: F.conv2d(
+        h.view(B, 1, 5, 8), torch.ones(1, 1, 1, 1)
+    ).flatten(1),
     "`half` rounds": lambda h, x: (h + x).half().float(),
-    "`long` gives torch.int64": lambda h, x: h.long() + x,
     "`double` mixes float64": lambda h, x: (h.double().sin() * x).float(),
     "`clamp_` changes a tensor behind": clamped_unseen,
-    "moves values between its units": lambda h, x: h.roll(1, 1) + x,
     "more than 1000 operators": chain,
 }
 
@@ -263,17 +257,8 @@ def test_writing_to_the_input(passes):
 def test_no_compiler(passes, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     monkeypatch.setenv("RNNFUSE_CACHE_DIR", str(tmp_path))
-    cpu_compiler.load.cache_clear()
+    cpu_compiler.load_unit.cache_clear()
     refused(lambda h, x: (h * x, None), "no C\\+\\+ compiler", passes)
-
-
-def test_too_many_products(passes):
-    weights = torch.randn(60, H, H) / 60
-    refused(
-        lambda h, x: (sum(h @ w for w in weights) + x, None),
-        "more products.* than one kernel takes",
-        passes,
-    )
 
 
 def test_a_number_that_needs_a_new_program_at_every_call(passes, monkeypatch):

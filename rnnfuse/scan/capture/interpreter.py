@@ -11,11 +11,13 @@ import sympy
 import torch
 import torch.fx.traceback
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rnnfuse import torch_private
 from rnnfuse.scan.capture import markers
 from rnnfuse.scan.capture.floats import Floats
 from rnnfuse.scan.capture.functions import CustomFunction, Float
+from rnnfuse.scan.capture.substitutes import SUBSTITUTES
 from rnnfuse.scan.graph import substitute
 from rnnfuse.scan.unfusable import Origin, Unfusable
 
@@ -66,10 +68,15 @@ class StepInterpreter(fx.Interpreter):
         self._arguments, self._records_grad = arguments, self._differentiates
         uses = zip(self._floats.uses, floats, strict=True)
         self._float_operands = {(use.number, use.user): tensor for use, tensor in uses}
+        self.failures: list[Tensor] = []  # as in `Graph`
         self._watched: list[_Watched] = []
         for value in placeholders:
             self._watch(value, markers.write_refusal)
-        with torch.fx.traceback.preserve_node_meta(), torch_private.restoring_autocast():
+        with (
+            torch.fx.traceback.preserve_node_meta(),
+            torch_private.restoring_autocast(),
+            sdpa_kernel(SDPBackend.MATH),  # attention as its products and its softmax
+        ):
             return self.run(*placeholders)
 
     def run_node(self, node: fx.Node) -> Any:
@@ -96,10 +103,6 @@ class StepInterpreter(fx.Interpreter):
             )
             problem = f"{written.replace('_enter_', '')} acts on autograd or on memory directly"
             raise Unfusable(problem, "Do that outside the step.", origin)
-        if name.startswith("_assert"):
-            raise Unfusable(
-                "the step checks a tensor's values", "Do that outside the step.", origin
-            )
 
         def value_of(operand: fx.Node) -> Any:
             return self._float_operands.get((operand, node), self.env[operand])
@@ -118,11 +121,20 @@ class StepInterpreter(fx.Interpreter):
             )
         if name == "autograd_function_apply":
             return self._custom_function(node, args)
-        if name == "one_hot" and (*args[1:], *kwargs.values(), -1)[0] != -1:
-            return _one_hot(*args, **kwargs)
         if self._differentiates and not self._records_grad:
-            return self._without_grad(node)
+            args, kwargs = self._without_grad(node)
+        if name in SUBSTITUTES:
+            result = SUBSTITUTES[name](self._fails, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if name.startswith("_assert"):
+            raise Unfusable(
+                "the step checks a tensor's values", "Do that outside the step.", origin
+            )
         return getattr(self, node.op)(node.target, args, kwargs)
+
+    def _fails(self, flags: Tensor) -> None:
+        self.failures.append(flags.any(-1) if flags.dim() > 1 else flags)
 
     def _without_grad(self, node: fx.Node) -> Any:
         def stopped(operand: fx.Node) -> Any:
@@ -133,8 +145,7 @@ class StepInterpreter(fx.Interpreter):
             )
             return substitute(value, self._stop_gradient, Tensor) if requires_grad else value
 
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), stopped)
-        return getattr(self, node.op)(node.target, args, kwargs)
+        return fx.node.map_arg((node.args, node.kwargs), stopped)
 
     def _stop_gradient(self, tensor: Tensor) -> Tensor:
         """The marker makes a copy, which equals a view only while neither is written to."""
@@ -186,11 +197,6 @@ class StepInterpreter(fx.Interpreter):
             return
         if list(result.shape) != self._shape(example):
             raise ValueError(f"{node.name} has another shape than Dynamo's graph says")
-
-
-def _one_hot(tensor: Tensor, num_classes: int) -> Tensor:
-    """PyTorch's own traces to assertions. This one raises for a bad class by itself."""
-    return tensor.new_zeros(*tensor.shape, num_classes).scatter(-1, tensor[..., None], 1)
 
 
 def _hidden_write_refusal(origin: Origin | None) -> Unfusable:

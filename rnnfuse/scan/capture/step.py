@@ -91,6 +91,7 @@ class CapturedStep:
             and isinstance(example_of(node), Tensor)
             and not self._floats.only_reads(node)
         ]
+        self._has_matrix_state = any(part.dim() > 1 for part in state.tensors)
         self._batch_symbol = self._find_batch_symbol()
         self._set_any_batch(self._batch_symbol is not None and self._is_linear_in_batch())
         self.is_bound = True
@@ -142,8 +143,8 @@ class CapturedStep:
             for node, value in zip(self._placeholders, arguments, strict=True)
             if isinstance(example_of(node), torch.SymInt)
         }
-        is_flat = all(part.dim() <= 1 for part in state.tensors)
-        if self._any_batch and not is_flat:
+        is_flat = not self._has_matrix_state
+        if self._any_batch:
             stand_in = self._stand_in(sizes)
             try:
                 graph = self._trace(state, x, arguments, sizes, stand_in)
@@ -153,7 +154,8 @@ class CapturedStep:
                 pass
             else:
                 yield graph
-                return
+                if not is_flat:  # a vector's axis may instead be its width
+                    return
         self._set_any_batch(False)
         graph = self._trace(state, x, arguments, sizes, None)
         guess = sizes.get(self._batch_symbol) or _guess_batch(state, x)
@@ -214,18 +216,20 @@ class CapturedStep:
                 tensors["arguments"][k] = next(given)
             placeholders = _taken(self._places, tensors)
             tensors["outputs"] = interpreter.run_step(placeholders, arguments, list(given))
-            return _taken(self._next_states + self._results, tensors)
+            return _taken(self._next_states + self._results, tensors) + interpreter.failures
 
         operands = states + inputs + externals + floats
         traced, draws = aten.trace(step, operands, functions=interpreter.functions)
         results = [node for node in traced if node is not None]
+        returned = len(states) + len(self._results)
         return Graph(
             states=states,
             inputs=inputs,
             externals=externals + floats,
             draws=draws,
             next_states=results[: len(states)],
-            outputs=results[len(states) :],
+            outputs=results[len(states) : returned],
+            failures=results[returned:],
             batch=stand_in or 1,
             any_batch=bool(stand_in),
             backward_settings=self.backward_settings,
@@ -236,13 +240,15 @@ class CapturedStep:
     def _find_batch_symbol(self) -> sympy.Symbol | None:
         """Weights fix the widths, so the batch is a size of the state that is still free."""
 
+        end = -1 if self._has_matrix_state else None
+
         def free(among: str) -> list[sympy.Expr]:
             tensors = [
                 example_of(node)
                 for node, place in zip(self._placeholders, self._places, strict=True)
                 if place.among == among
             ]
-            leading = [size for tensor in tensors for size in tensor.shape[:-1]]
+            leading = [size for tensor in tensors for size in tensor.shape[:end]]
             return [s.node.expr for s in leading if isinstance(s, torch.SymInt)]
 
         of_state = [expr for expr in free("states") if expr.is_Symbol]

@@ -16,14 +16,14 @@ import torch
 from rnnfuse.scan.compiler.pointwise import (
     Operand,
     Pointwise,
-    computing_type,
     is_function,
     is_pointwise,
     of_node,
     of_operator,
 )
+from rnnfuse.scan.compiler.precision import Precision
 from rnnfuse.scan.compiler.rewrites import has_own_rewrite, rewritten
-from rnnfuse.scan.graph import MOVES, VIEWS, Graph, Node, Varies, closure
+from rnnfuse.scan.graph import MOVES, VIEWS, Graph, Node, Varies, closure, mixing_refusal
 from rnnfuse.scan.unfusable import Unfusable
 
 _MOST_COLUMNS = 1 << 20
@@ -107,10 +107,9 @@ class ColumnGraph:
         The `replacements` are lowered in place of the nodes that they stand for.
         """
         self.graph, self.batch, self.device = graph, graph.batch, graph.states[0].device
-        self._of_type: dict[bool, Node] = {}  # a node in float64, and one in another type
-        self.dtype = torch.float32
+        self._precision = Precision(narrowest, self.device)
         self.blocks: list[Block] = []
-        self._narrowest, self._greedy = narrowest, greedy
+        self._greedy = greedy
         self._replacements = replacements
         self._firsts = [0]
         self._lowered: dict[Node, Any] = {}  # `Columns`, codes, or the nodes that stand for it
@@ -222,29 +221,17 @@ class ColumnGraph:
         if self.graph.scales(node.shape.numel()) and self.graph.scales(
             node.shape.numel() // self.batch
         ):
-            raise _mixing(node)
+            raise mixing_refusal(node)
         if is_pointwise(node) and any(map(self.graph.scales, (*node.args, *node.kwargs.values()))):
             raise node.refusal("computes with the batch size", "Pass it as a float.")
-        if node.device != self.device:
-            problem = f"is on {node.device}, and the state on {self.device}"
-            raise node.refusal(problem, "Keep the step on one device.")
-        self._check_type(node)
-
-    def _check_type(self, node: Node) -> None:
         if not (node.dtype.is_floating_point or node.dtype == torch.bool or _counts(node)):
-            problem = f"gives {node.dtype}, and kernels compute in floating point"
+            problem = f"gives {node.dtype}, and a gated cell computes in floating point"
             raise node.refusal(problem, "Use a floating type on the way to the next state.")
-        if node.name == "_to_copy" and node.dtype.is_floating_point:
-            source = node.args[0].dtype
-            kept = min(source.itemsize, self._narrowest)
-            if source.is_floating_point and node.dtype.itemsize < kept:
-                raise node.refusal(f"rounds to {node.dtype}", "Keep the step in one dtype.")
-        if any(part.dtype.is_floating_point for part in (node, *node.operands)):
-            is_double = computing_type(node) == torch.float64
-            self._of_type.setdefault(is_double, node)
-            if len(self._of_type) > 1:
-                raise node.refusal("mixes float64 with another type", "Keep the step in one dtype.")
-            self.dtype = torch.float64 if is_double else torch.float32
+        self._precision.note(node)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._precision.dtype
 
     def _apply(self, node: Node) -> Columns:
         codes = [np.broadcast_to(self._codes(o), node.shape) for o in node.operands]
@@ -332,7 +319,7 @@ class ColumnGraph:
         self, codes: np.ndarray, node: Node, inner: int | None = None, together: int = 1
     ) -> Columns:
         """Every run of `together` elements must be of one sequence."""
-        mixing = _mixing(node)
+        mixing = mixing_refusal(node)
         if codes.size == 0:
             raise node.refusal("is empty")
         inner = inner or self._inner(codes) or codes.size // self.batch
@@ -367,11 +354,6 @@ class ColumnGraph:
         if (node, inner) not in self._given:
             self.add(self._given.setdefault((node, inner), Given(count, node, inner)))
         return self._given[node, inner].first + first
-
-
-def _mixing(node: Node) -> Unfusable:
-    remedy = "Kernels run each sequence on its own: compute across the batch outside `scan`."
-    return node.refusal("mixes the sequences of the batch", remedy)
 
 
 def _counts(node: Node) -> bool:

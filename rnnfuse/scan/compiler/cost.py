@@ -59,7 +59,9 @@ class Estimator:
 
     def loop(self) -> Cost:
         graph = self.graph
-        nodes = [n for n in ancestry([*graph.next_states, *graph.outputs]) if n.target]
+        nodes = [
+            n for n in ancestry(graph.next_states + graph.outputs + graph.failures) if n.target
+        ]
         # Autograd keeps about half of a step's values. The outputs are copied as they are stacked.
         kept = self.bytes(nodes) / 2 if self.training else 0
         seconds = self._starting(nodes) + self._computing(nodes)

@@ -50,13 +50,16 @@ class Value:
 class Pool(dict[Hashable, Value]):
     def value(self, op: str, args: tuple[Value, ...] = (), data: Hashable = None) -> Value:
         if (op, args, data) not in self:
-            if len(self) == MOST_VALUES:
-                raise Unfusable(
-                    f"the step takes more than {MOST_VALUES} elementwise operations",
-                    "Split it into several scans, such as one for each layer.",
-                )
+            self.require_room()
             self[op, args, data] = Value(self, op, args, data)
         return self[op, args, data]
+
+    def require_room(self) -> None:
+        if len(self) >= MOST_VALUES:
+            raise Unfusable(
+                f"the step takes more than {MOST_VALUES} elementwise operations",
+                "Split it into several scans, such as one for each layer.",
+            )
 
     def lift(self, given: Any) -> Value:
         return given if isinstance(given, Value) else self.value("number", (), repr(float(given)))

@@ -14,7 +14,7 @@ from rnnfuse.scan.compiler.expressions import SELECTIONS, Value
 _COMPARISONS = dict(zip(SELECTIONS, (torch.lt, torch.le, torch.eq), strict=True))
 # Other primitives are polynomials. `pow` and `atan` go to the C library, a lane at a time.
 _WORK = {
-    **dict.fromkeys(("add", "sub", "mul", "abs", "floor", "round", *SELECTIONS), 1),
+    **dict.fromkeys(("add", "sub", "mul", "abs", "floor", "round", "to_float", *SELECTIONS), 1),
     **dict.fromkeys(("div", "sqrt"), 5),
     **dict.fromkeys(("pow", "atan"), 200),
 }
@@ -48,7 +48,7 @@ class Recipe(NamedTuple):
     def forward_work(self) -> int:
         """In vector instructions, roughly."""
         count = max(self.result - len(self.grads), 0)
-        return sum(_WORK.get(op, 15) for op, _, number in self.instructions[:count] if not number)
+        return sum(work_of(op) for op, _, number in self.instructions[:count] if not number)
 
     def keeps_zero_gradient(self) -> bool:
         """Whether backward gives zeros for zeros. Kernels run it where the loop would skip it."""
@@ -82,6 +82,11 @@ class Recipe(NamedTuple):
             return torch.full_like(tensors[0], float(number))
 
         return self._follow(tensors, lift, _compute, both_passes)
+
+
+def work_of(primitive: str) -> int:
+    """In vector instructions, roughly."""
+    return _WORK.get(primitive, 15)
 
 
 def _compute(op: str, *args: Tensor) -> Tensor:

@@ -19,12 +19,16 @@ aten = torch.ops.aten
 Dims = Sequence[int] | None
 
 
-def rewritten(node: Node) -> Any:
+def rewritten(node: Node, function: Callable[..., Any] | None = None) -> Any:
     """A node, or a tuple of them, with the same value and derivative."""
-    function = _REWRITES.get(node.name) or torch_private.decomposition(node.target)
+    function = function or _REWRITES.get(node.name) or torch_private.decomposition(node.target)
     with suppress(Unfusable):
         result = function and traced(function, node.args, node.kwargs, node.origin)
-        if result is not None:
+        is_same = isinstance(result, Node) and (result.target, result.args) == (
+            node.target,
+            node.args,
+        )
+        if result is not None and not is_same:
             return result
     raise node.refusal("has no fused form")
 
@@ -55,7 +59,7 @@ def traced(function: Callable[..., Any], args: Any, kwargs: Any, origin: Origin 
     return tuple(results) if is_tuple else results[0]
 
 
-def _detached(x: Tensor) -> Tensor:
+def detached(x: Tensor) -> Tensor:
     return markers.stop_gradient()(x)
 
 
@@ -69,7 +73,7 @@ def _count(x: Tensor, dim: Dims) -> int:
 
 def _peak(x: Tensor, dim: Dims, keepdim: bool = True) -> Tensor:
     """The one maximum that kernels take: it has no gradient."""
-    return _detached(x).amax(_all(x, dim), keepdim)
+    return detached(x).amax(_all(x, dim), keepdim)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
@@ -158,23 +162,51 @@ def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
     return result if keepdim else result.squeeze(_all(x, dim))
 
 
+def exact_type(x: Tensor) -> torch.dtype:
+    """A type for counts and places, which the kernel computes in anyway."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def along(values: Tensor, dim: int, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.dim() - 1 - dim % like.dim()))
+
+
+def first_maximum(x: Tensor, dim: int) -> Tensor:
+    """Its place, in floating point. As in PyTorch, NaN is the largest."""
+    size = x.shape[dim]
+    ranks = along(torch.arange(size, 0, -1, dtype=exact_type(x), device=x.device), dim, x)
+    return size - _peak(torch.where((x == _peak(x, [dim])) | (x != x), ranks, 0), [dim])
+
+
+def _argmax(sign: int, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    if not (x.is_floating_point() and x.dim() and max(x.shape) < 2**24):
+        return NotImplemented
+    if dim is None:
+        return NotImplemented if keepdim else _argmax(sign, x.flatten(), 0)
+    place = first_maximum(_scaled(detached(x), sign), dim).long()
+    return place if keepdim else place.squeeze(dim)
+
+
 def _amax(x: Tensor, dim: Dims = None, keepdim: bool = False, first_only: bool = False) -> Tensor:
     """The gradient goes to the places of the maximum: evenly, or to the first of them."""
     dim, peak = _all(x, dim), _peak(x, dim)
     chosen = x == peak
     if first_only:
-        rank = torch.arange(x.shape[dim[0]], 0, -1, dtype=torch.float32, device=x.device)
-        rank = chosen * rank.view(-1, *[1] * (x.dim() - 1 - dim[0] % x.dim()))
-        chosen = rank == _peak(rank, dim)
-    zeros = torch.where(chosen & (x.abs() < math.inf), x - _detached(x), 0)
-    result = peak + zeros.sum(dim, True) / torch.where(chosen, 1.0, 0.0).sum(dim, True)
+        places = torch.arange(x.shape[dim[0]], dtype=exact_type(x), device=x.device)
+        chosen = along(places, dim[0], x) == first_maximum(x, dim[0])
+    zeros = torch.where(chosen & (x.abs() < math.inf), x - detached(x), 0)
+    result = peak + zeros.sum(dim, True) / chosen.to(exact_type(x)).sum(dim, True).to(x.dtype)
     return result if keepdim else result.squeeze(dim)
 
 
 def _max(sign: int, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if not (x.is_floating_point() and x.dim()):
+        return NotImplemented
     if dim is None:
         return _scaled(_amax(_scaled(x, sign)), sign)
-    return _scaled(_amax(_scaled(x, sign), [dim], keepdim, True), sign), None
+    return _scaled(_amax(_scaled(x, sign), [dim], keepdim, True), sign), _argmax(
+        sign, x, dim, keepdim
+    )
 
 
 def lstm_gates(from_x: Tensor, from_h: Tensor, c: Tensor, *biases: Tensor | None) -> Any:
@@ -255,6 +287,8 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "amin": lambda x, *args: -_amax(-x, *args),
     "max": partial(_max, 1),
     "min": partial(_max, -1),
+    "argmax": partial(_argmax, 1),
+    "argmin": partial(_argmax, -1),
     "log_sigmoid_forward": lambda x: (-aten.softplus(-x, 1, 40), None),
     "constant_pad_nd": _pad,
     "sinc": _sinc,

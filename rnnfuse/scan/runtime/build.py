@@ -7,14 +7,18 @@ import torch
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.capture.dynamo import Examples, Found
-from rnnfuse.scan.graph import Graph
+from rnnfuse.scan.compiler.counters import with_counters, without_counters
+from rnnfuse.scan.graph import VIEWS, Graph, ancestry
 from rnnfuse.scan.loop import Scanned, Step
 from rnnfuse.scan.runtime import check as checking
+from rnnfuse.scan.runtime.cell_kernel import CellKernel
 from rnnfuse.scan.runtime.kernel import Settings
+from rnnfuse.scan.runtime.nest_kernel import NestKernel
 from rnnfuse.scan.runtime.program import Program
-from rnnfuse.scan.unfusable import FirstStepDiffers, Unfusable
+from rnnfuse.scan.unfusable import FirstStepDiffers, Unfusable, ValueDependent
 
 _MOST_VARIANTS = 32  # of one capture
+_GOOD_ENOUGH = 0.4  # of the loop's time
 
 
 def key(found: Found, given: Arguments, backend: str) -> Hashable:
@@ -46,10 +50,72 @@ def _compiled(found: Found, examples: Examples, given: Arguments, backend: str) 
     for graph in found.captured.graphs(examples.state, examples.x, found.arguments):
         _require_steady_state(graph)
         try:
-            return Program(graph, narrowest, backend, given.lengths is not None)
+            batch = found.captured.batch(found.arguments, graph)
+            return _cheaper(graph, narrowest, backend, batch, given.lengths is not None)
         except Unfusable as refusal:
             refusals.append(refusal)
     raise refusals[0]
+
+
+def _cheaper(graph: Graph, narrowest: int, backend: str, batch: int, has_lengths: bool) -> Program:
+    """A gated cell, or loop nests. The second is tried only where the first gains little."""
+
+    def cell() -> Program:
+        rest = without_counters(graph)
+        return Program(graph, rest, CellKernel(rest, narrowest, backend))
+
+    def nests() -> Program:
+        whole = with_counters(graph)
+        return Program(graph, whole, NestKernel(whole, narrowest, batch, has_lengths))
+
+    def share_of_loop(program: Program) -> float:
+        ours, loops = program.costs(batch, torch.is_grad_enabled())
+        return ours.seconds_per_step / loops.seconds_per_step
+
+    _require_state(graph, has_lengths)
+    is_cell_first = backend != "cpu" or _is_like_a_cell(graph)
+    builders = [cell] if backend != "cpu" else [cell, nests] if is_cell_first else [nests, cell]
+    programs, refusals = [], {}
+    for builder in builders:
+        try:
+            programs.append(builder())
+        except Unfusable as refusal:
+            refusals[builder] = refusal
+            continue
+        if builder is nests or share_of_loop(programs[-1]) < _GOOD_ENOUGH:
+            break
+    if not programs:
+        raise refusals.get(nests) or refusals[cell]  # nests take more, so theirs says more
+    # A cell's source serves every width, and its products are the better tuned.
+    return (
+        programs[-1]
+        if share_of_loop(programs[-1]) < 0.6 * share_of_loop(programs[0])
+        else programs[0]
+    )
+
+
+def _is_like_a_cell(graph: Graph) -> bool:
+    """Whether its values are vectors that fill the lanes, and none is far larger than its state."""
+    sizes = [state.shape.numel() // graph.batch for state in graph.states]
+    path = [n for n in ancestry(graph.next_states) if n.varies and n.name not in VIEWS]
+    largest = max((n.shape.numel() // graph.batch for n in path if n.target), default=0)
+    if any(n.name in ("mm", "addmm", "bmm") and not n.args[-1].varies for n in path):
+        return sum(sizes) >= 8 and largest <= 16 * sum(sizes)
+    widths = [x.shape.numel() // graph.batch for x in graph.inputs + graph.outputs]
+    return 16 <= max(sizes) <= max(widths, default=max(sizes)) and largest <= 4 * max(sizes)
+
+
+def _require_state(graph: Graph, has_lengths: bool) -> None:
+    if not graph.states:
+        remedy = "Compute over the whole sequence at once, without `scan`."
+        raise Unfusable("the step has no state", remedy)
+    batched = [state for state in graph.states if state.shape] + graph.outputs
+    if has_lengths and any(node.shape[:1] != (graph.batch,) for node in batched):
+        raise Unfusable(
+            "`lengths` applies to the first axis of each state and output, and the step "
+            "treats another axis as the batch",
+            "Put the batch first.",
+        )
 
 
 def _require_steady_state(graph: Graph) -> None:
@@ -71,6 +137,8 @@ def check(program: Program, found: Found, given: Arguments, settings: Settings) 
     program.prepare(settings)
     try:
         checking.check(program, found, given, settings)
+    except ValueDependent:
+        raise
     except Unfusable as refusal:
         found.captured.variants[key(found, given, settings.backend)] = refusal.without_frames()
         raise

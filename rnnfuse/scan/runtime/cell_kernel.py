@@ -17,7 +17,7 @@ from rnnfuse.scan.compiler.cost import Cost, Estimator
 from rnnfuse.scan.compiler.partition import partition
 from rnnfuse.scan.graph import Graph, Node
 from rnnfuse.scan.runtime.gather import Gatherer, Known
-from rnnfuse.scan.runtime.kernel import Computed, Description, NotFinite, Settings
+from rnnfuse.scan.runtime.kernel import Computed, Description, NeedsLoop, Settings
 from rnnfuse.torch_private import any_requires_grad
 
 _ZEROS = Node("zeros", None, (), {}, None, None)  # stands for `[batch, width]` zeros
@@ -153,7 +153,7 @@ class _Prepared:
         results = launch(Batch(given.steps, size, lengths=given.lengths), tensors)
         sequences, slots = results[: launch.sequences], results[launch.sequences :]
         if kernel._nan_flag is not None and slots[kernel._nan_flag].sum().isnan():
-            raise NotFinite
+            raise NeedsLoop("a value is not finite, and a kernel would spread it too far")
         if fills:
             sequences = [given.filled(sequence) for sequence in sequences]
         return Computed(

@@ -16,14 +16,14 @@ from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture.dynamo import Found
 from rnnfuse.scan.graph import ancestry
-from rnnfuse.scan.runtime.kernel import NotFinite, Settings
+from rnnfuse.scan.runtime.kernel import NeedsLoop, Settings
 from rnnfuse.scan.runtime.program import Program
-from rnnfuse.scan.unfusable import REPORT_IT, Unfusable
+from rnnfuse.scan.unfusable import REPORT_IT, Unfusable, ValueDependent
 
 _STEPS = 3
 # A value within rounding of a threshold can tip either way, and so fail a correct program once.
-_ATTEMPTS = 3
-_DISTURBANCE = 0.1
+# A step may also be defined only for the call's own values, such as probabilities that sum to 1.
+_DISTURBANCES = 0.1, 0.1, 0.1, 0.0
 _TOLERANCE = 200  # in rounding errors of the least precise type
 _SENSITIVITY = 8  # times what one rounding error in every tensor does to the captured graph
 
@@ -32,24 +32,34 @@ Outcome = dict[str, Tensor]
 
 def check(program: Program, found: Found, given: Arguments, settings: Settings) -> None:
     """Raises `Unfusable` if they differ."""
-    problem = ""
-    for seed in range(_ATTEMPTS):
-        sample = _Sample(program, found, given, settings, seed)
-        expected = sample.outcome(sample.run_captured)
+    problem, compared = "", 0
+    for seed, disturbance in enumerate(_DISTURBANCES):
+        sample = _Sample(program, found, given, settings, seed, disturbance)
         try:
-            problem = sample.difference(sample.outcome(sample.run_program), expected)
-        except NotFinite:
-            problem = "its results are not finite on random values"
+            actual = sample.outcome(sample.run_program)
+            expected = sample.outcome(sample.run_captured)
+        except (NeedsLoop, IndexError):
+            continue  # the step is not defined for these values
+        problem, compared = sample.difference(actual, expected), compared + 1
         if not problem:
             return
+    if not compared:
+        raise ValueDependent("the step is not defined for this call's values, or for any near them")
     raise Unfusable(f"the fused step failed its check against PyTorch: {problem}", REPORT_IT)
 
 
 class _Sample:
     def __init__(
-        self, program: Program, found: Found, given: Arguments, settings: Settings, seed: int
+        self,
+        program: Program,
+        found: Found,
+        given: Arguments,
+        settings: Settings,
+        seed: int,
+        disturbance: float,
     ) -> None:
         self._program, self._found, self._settings, self._seed = program, found, settings, seed
+        self._disturbance = disturbance
         self._generator = torch.Generator().manual_seed(seed)
         self._weights = found.captured.tensor_arguments()
         self._given = first = given.window(given.init, slice(0, min(given.steps, _STEPS)))
@@ -67,7 +77,7 @@ class _Sample:
         graph = program.graph
         nodes = ancestry(graph.states + graph.next_states + graph.outputs)
         floating = [n.dtype for n in nodes if n.dtype.is_floating_point and n.varies]
-        self._rounding = max(torch.finfo(dtype).eps for dtype in floating)
+        self._rounding = max(torch.finfo(dtype).eps for dtype in floating or [torch.float64])
         if settings.allows_tf32:
             self._rounding = max(self._rounding, torch.finfo(torch.float16).eps)
 
@@ -77,7 +87,8 @@ class _Sample:
             return tensor
         noise = self._noise(tensor)
         is_blank = (tensor == 0) | tensor.isnan() | (tensor == torch.inf)
-        values = torch.where(is_blank, noise.abs(), tensor * (1 + _DISTURBANCE * noise))
+        values = tensor * (1 + self._disturbance * noise)
+        values = torch.where(is_blank, noise.abs(), values) if self._disturbance else values
         # The order of the strides decides the order of random numbers.
         values = torch.empty_like(tensor if like is None else like).copy_(values)
         return values.requires_grad_(requires_grad and torch.is_grad_enabled())

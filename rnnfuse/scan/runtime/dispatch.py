@@ -22,9 +22,9 @@ from rnnfuse.scan.capture.dynamo import Examples, Found, Frame, Judge
 from rnnfuse.scan.loop import Scanned, Step
 from rnnfuse.scan.runtime import build, fallback
 from rnnfuse.scan.runtime.explain import explained
-from rnnfuse.scan.runtime.kernel import NotFinite, Settings
+from rnnfuse.scan.runtime.kernel import NeedsLoop, Settings
 from rnnfuse.scan.runtime.program import Program
-from rnnfuse.scan.unfusable import FirstStepDiffers, Transient, Unfusable
+from rnnfuse.scan.unfusable import FirstStepDiffers, Transient, Unfusable, ValueDependent
 from rnnfuse.torch_private import any_requires_grad
 
 FEWEST_STEPS = 5  # fewer are over before a program has been looked up
@@ -130,8 +130,8 @@ def _choose(step: Step, given: Arguments, lookup: Lookup, recompute: bool) -> _C
     if not (selection.current.forced or _gains(program, given, batch, training)):
         return None
     on_gpu = backend != "cpu"
-    if on_gpu and program.kernel.reads_results:
-        fallback.refuse_in_graph_capture(given, "its kernel's results are checked for NaN")
+    if on_gpu and program.reads_results:
+        fallback.refuse_in_graph_capture(given, "its kernel's results are checked on the host")
     settings = Settings(
         backend=backend,
         batch=batch,
@@ -212,9 +212,8 @@ def _run_program(choice: _Choice, given: Arguments) -> Scanned:
         return Scanned(given.init, list(map(torch.zeros_like, given.init.tensors)), ys, zeros)
     try:
         final, outputs = program.run(given, externals, settings)
-    except NotFinite:
-        remedy = "A kernel would spread it to other heads or places than the loop does."
-        raise Unfusable("a value in this call is not finite", remedy) from None
+    except NeedsLoop as reason:
+        raise ValueDependent(f"in this call {reason}") from None
     except BackendUnavailable as reason:
         raise Unfusable(str(reason)) from None
     return Scanned(given.init, final, ys, outputs)

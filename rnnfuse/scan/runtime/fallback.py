@@ -19,7 +19,7 @@ from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.loop import Scanned, Step
-from rnnfuse.scan.unfusable import LIBRARIES, REPORT_IT, Transient, Unfusable
+from rnnfuse.scan.unfusable import LIBRARIES, REPORT_IT, Transient, Unfusable, ValueDependent
 from rnnfuse.torch_private import has_saved_tensor_hooks
 
 _MOST_REMEMBERED = 256
@@ -45,6 +45,8 @@ def run(step: Step, given: Arguments, refusal: Unfusable, context: str) -> Scann
     """The loop runs before the warning, so that an error of the step's own comes first."""
     origin = dynamo.origin_of(step)
     if selection.current.forced:
+        if isinstance(refusal, ValueDependent):
+            loop.run(step, given)  # for its own error
         selection.refuse_forced(context + refusal.message(origin, "so this step cannot be fused"))
     message = context + refusal.message(origin, "so this step runs as a Python loop")
     if stand_in := selection.current.stand_in:

@@ -31,8 +31,8 @@ class Description(NamedTuple):
     source: str
 
 
-class NotFinite(Exception):
-    """An infinity or NaN may have reached more values than it would in the loop."""
+class NeedsLoop(Exception):
+    """With this call's values, only the loop gives the right result or the right error."""
 
 
 class PreparedKernel(Protocol):

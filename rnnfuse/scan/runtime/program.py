@@ -13,28 +13,20 @@ from rnnfuse.layer import BackendUnavailable
 from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.compiler.cost import Cost, Estimator
-from rnnfuse.scan.compiler.counters import without_counters
 from rnnfuse.scan.compiler.pointwise import has_linear_backward, is_function
 from rnnfuse.scan.graph import Graph, Node, Varies, ancestry
-from rnnfuse.scan.runtime.cell_kernel import CellKernel
 from rnnfuse.scan.runtime.gradients import Dependencies, differentiable
-from rnnfuse.scan.runtime.kernel import Kernel, NotFinite, PreparedKernel, Settings
-from rnnfuse.scan.unfusable import Unfusable
+from rnnfuse.scan.runtime.kernel import Kernel, NeedsLoop, PreparedKernel, Settings
 from rnnfuse.torch_private import any_requires_grad, is_any_autocast_enabled, without_autocast
 
 _MOST_PREPARED = 64
 
 
 class Program:
-    def __init__(self, graph: Graph, narrowest: int, backend: str, has_lengths: bool) -> None:
-        """`narrowest` is the size of the least precise floating type that the caller has chosen."""
-        self.graph, self._rest = graph, without_counters(graph)
-        if not self._rest.states:
-            problem = "the step has no floating-point state"
-            raise Unfusable(problem, "Compute over the whole sequence at once, without `scan`.")
-        if has_lengths:
-            _require_batch_first(graph)
-        self.kernel: Kernel = CellKernel(self._rest, narrowest, backend)
+    def __init__(self, graph: Graph, rest: Graph, kernel: Kernel) -> None:
+        """The `kernel` was made for `rest`, which is the step without any counters."""
+        self.graph, self._rest, self.kernel = graph, rest, kernel
+        self.reads_results = kernel.reads_results or bool(graph.failures)
         self.is_checked = False
         self._prepared: dict[Settings, PreparedKernel] = {}
         self._costs: dict[tuple[int, bool], tuple[Cost, Cost]] = {}
@@ -47,7 +39,7 @@ class Program:
         following = dict(zip(graph.states, graph.next_states, strict=True))
         varying = [*self._rest.inputs, *graph.draws]
         sources = {*graph.states, *varying, *graph.externals, *kernel.returned}
-        nodes = ancestry([*kernel.operands, *graph.outputs], sources)
+        nodes = ancestry([*kernel.operands, *self._rest.outputs], sources)
         self.once, self.before, self.after = ([n for n in nodes if n.varies == v] for v in Varies)
         for node in filter(is_function, self.once):
             if node.requires_grad and not has_linear_backward(node):
@@ -58,7 +50,7 @@ class Program:
         if function := next(filter(is_function, self.before + self.after), None):
             raise function.refusal("cannot be run over all steps at once")
 
-        read = {*kernel.operands, *graph.outputs}
+        read = {*kernel.operands, *self._rest.outputs}
         read |= {o for node in self.before + self.after for o in node.operands if not o.varies}
         read |= {o for node in self.after for o in node.operands}
         self._constants = [node for node in self.once if node in read]
@@ -66,21 +58,25 @@ class Program:
         constants = [*graph.externals, *self._constants]
         hoisted = [node for node in self.before if node in read]
         self._run_before = _OverTime(graph, constants, varying, hoisted)
-        outputs = [node for node in dict.fromkeys(graph.outputs) if node in self.after]
+        outputs = [node for node in dict.fromkeys(self._rest.outputs) if node in self.after]
         self._run_after = _OverTime(graph, constants, varying + hoisted + kernel.returned, outputs)
 
+        self._draw_at_once = _drawing_at_once(graph.draws)
         if graph.draws:
             self._draw = graph.function(graph.externals, graph.draws)
         counted = [following[node] for node in self._counters]
         needed = set(ancestry(counted, varying))
-        self._each_step = graph.draws + [node for node in needed if node.target]
+        self._each_step = [node for node in needed if node.target]
+        self._each_step += [] if self._draw_at_once else graph.draws
         if counted:
             read_by_counters = {o for node in needed for o in node.operands} | set(counted)
             self._counted_from = [n for n in graph.inputs + graph.draws if n in read_by_counters]
             given = graph.externals + self._counters + self._counted_from
             self._count = graph.function(given, counted)
 
-        self._is_lean = kernel.works_in_place and not (self.before or self.after or self._each_step)
+        self._is_lean = kernel.works_in_place and not (
+            self.before or self.after or needed or graph.draws
+        )
         sizes = [node.shape.numel() // graph.batch for node in self.before + self.after]
         self._values_per_step = max([kernel.values_per_step, *sizes])
 
@@ -147,9 +143,14 @@ class Program:
         return Dependencies(self.graph, self.kernel.reads_results)
 
     def _noise(self, given: Arguments, externals: list[Tensor], batch: int) -> list[Tensor]:
-        """Drawn a step at a time, so that a seed gives the numbers that it gives the loop."""
+        """In the loop's order, so that a seed gives the numbers that it gives the loop."""
         if not self.graph.draws:
             return []
+        if self._draw_at_once:
+            noise = self._draw_at_once(
+                [given.steps, *self.graph.shape_at(self.graph.draws[0], batch)]
+            )
+            return [noise.flip(0) if given.reverse else noise]
         drawn = [self._draw(batch, *externals) for _ in range(given.steps)]
         return _stacked(drawn, given)
 
@@ -178,6 +179,8 @@ class Program:
         finals.update(zip(self._rest.states, computed.final, strict=True))
         known.update(zip(self.kernel.returned, computed.sequences, strict=True))
         self._run_after(batch, known)
+        if any(known[flags].any() for flags in graph.failures):
+            raise NeedsLoop("a value is outside of what an operator takes")
 
         outputs: list[Tensor] = []
         for node in graph.outputs:
@@ -268,22 +271,26 @@ def _rewinding_on_failure(device: torch.device) -> Iterator[None]:
     before = generator.get_state()
     try:
         yield
-    except (NotFinite, BackendUnavailable):
+    except (NeedsLoop, BackendUnavailable):
         generator.set_state(before)
         raise
+
+
+def _drawing_at_once(draws: list[Node]) -> Callable[[list[int]], Tensor] | None:
+    """On a CPU these take one number after another, so one large draw equals many small ones."""
+    if len(draws) != 1 or draws[0].device.type != "cpu":
+        return None
+    (node,) = draws
+    if node.name not in ("exponential", "uniform", "rand", "rand_like"):
+        return None
+    if not node.empty().is_contiguous() or node.dtype.itemsize < 4:
+        return None
+    method = "exponential_" if node.name == "exponential" else "uniform_"
+    args = node.args[2:] if node.name in ("exponential", "uniform") else ()
+    return lambda shape: getattr(torch.empty(shape, dtype=node.dtype, device="cpu"), method)(*args)
 
 
 def _stacked(steps: Sequence[Sequence[Tensor]], given: Arguments) -> list[Tensor]:
     """From values in the order in which they were computed, to sequences in the order of time."""
     in_time = reversed(steps) if given.reverse else steps
     return [torch.stack(values) for values in zip(*in_time, strict=True)]
-
-
-def _require_batch_first(graph: Graph) -> None:
-    for node in [state for state in graph.states if state.shape] + graph.outputs:
-        if node.shape[:1] != (graph.batch,):
-            raise Unfusable(
-                "`lengths` applies to the first axis of each state and output, and the step "
-                "treats another axis as the batch",
-                "Put the batch first.",
-            )

@@ -1,0 +1,109 @@
+"""Chooses a step's parallel axes, its tiling, and how often its state is saved, by estimate."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from rnnfuse.scan.compiler.nests import axes, layout
+from rnnfuse.scan.compiler.nests.layout import Tiling
+from rnnfuse.scan.compiler.nests.plan import Plan, frontier
+from rnnfuse.scan.compiler.nests.rewrites import rewritten
+from rnnfuse.scan.compiler.precision import Precision
+from rnnfuse.scan.graph import Graph
+from rnnfuse.scan.unfusable import Unfusable
+
+_CYCLE = 1 / 3.5e9  # seconds
+_MOST_AXES = 3
+_FIRST_CACHE, _SECOND_CACHE = 32 << 10, 768 << 10  # bytes that a tile may count on
+_LONGEST_INTERVAL = 64
+
+
+class Sizes(NamedTuple):
+    batch: int
+    threads: int
+    vector_bytes: int
+
+
+def best_plan(
+    graph: Graph, narrowest: int, has_lengths: bool, sizes: Sizes
+) -> tuple[Plan, torch.dtype]:
+    """With the floating type that its kernel computes in."""
+    rewrite = cache(rewritten)  # each choice lowers the same nodes, and a rewrite takes a trace
+
+    def planned(choice: axes.Choice, takes_readouts: bool) -> tuple[Plan, torch.dtype]:
+        precision = Precision(narrowest, graph.states[0].device)
+        returned = frontier(graph, takes_readouts)
+        try:
+            return Plan(graph, choice, returned, precision, rewrite, has_lengths), precision.dtype
+        except RecursionError:
+            raise Unfusable("the step is too long a chain of operations") from None
+
+    def seconds(candidate: tuple[Plan, torch.dtype]) -> float:
+        return estimate(candidate[0], best_tiling(*candidate, sizes), sizes)
+
+    def extended(choice: axes.Choice) -> Iterator[tuple[Plan, torch.dtype]]:
+        for wider in axes.extensions(choice) if len(choice.axes) < _MOST_AXES else ():
+            with suppress(Unfusable):  # the step mixes values along that axis
+                yield planned(wider, takes_readouts)
+                yield from extended(wider)
+
+    choice, takes_readouts = axes.batch_only(graph), True
+    try:
+        first = planned(choice, takes_readouts)
+    except Unfusable:  # perhaps over an output, which PyTorch can compute afterwards
+        first = planned(choice, takes_readouts := False)
+    return min([first, *extended(choice)], key=seconds)
+
+
+def best_tiling(plan: Plan, dtype: torch.dtype, sizes: Sizes) -> Tiling:
+    lanes = sizes.vector_bytes // dtype.itemsize
+    accumulators = 24 if sizes.vector_bytes == 64 else 12
+    tilings = [Tiling(1, False, lanes, accumulators)]
+    if plan.axes:
+        tilings += [Tiling(rows, False, lanes, accumulators) for rows in (2, 3, 4, 8, 16)]
+        tilings += [Tiling(lanes * n, True, lanes, accumulators) for n in (1, 2, 4, 16)]
+    return min(tilings, key=lambda tiling: estimate(plan, tiling, sizes))
+
+
+def estimate(plan: Plan, tiling: Tiling, sizes: Sizes) -> float:
+    """Seconds for one step of inference."""
+    *outer, members = [sizes.batch if axis.is_batch else axis.size for axis in plan.axes] or [1]
+    tasks = math.prod(outer) * -(-members // tiling.size)
+    return -(-tasks // sizes.threads) * _cycles(plan, tiling, sizes.vector_bytes) * _CYCLE
+
+
+def _cycles(plan: Plan, tiling: Tiling, vector_bytes: int) -> float:
+    if tiling in plan.cycles:
+        return plan.cycles[tiling]
+    statements, size = plan.passes(None).forward, vector_bytes // tiling.lanes
+    # A step cannot start before the last has ended, and a short one is all latency.
+    cycles = layout.cycles(statements, tiling) + 20
+    for slot in plan.operands + plan.outputs:
+        if slot.varies:
+            count = layout.elements(slot.variable.value, tiling)
+            is_transposed = slot.tiled and (
+                slot.after > 1 if tiling.across_tile else slot.before > 1
+            )
+            runs = slot.before if slot.tiled else 1
+            cycles += count * (1 if is_transposed else 4 / tiling.lanes) + 12 * runs
+
+    # What a step reads from beyond the first-level cache comes at that cache's rate.
+    buffers = {e.buffer for s in statements for e in (*s.reads, s.target) if not e.lookups}
+    touched = sum(layout.elements(buffer, tiling) for buffer in buffers) * size
+    cycles += max(touched - _FIRST_CACHE, 0) / 48 + max(touched - _SECOND_CACHE, 0) / 24
+    plan.cycles[tiling] = cycles
+    return cycles
+
+
+def interval(plan: Plan, recompute: bool) -> int:
+    """Every how many steps forward saves the state: so that it takes less than an input does."""
+
+    moved = [slot.node.shape.numel() for slot in plan.operands + plan.outputs if slot.varies]
+    ratio = sum(slot.node.shape.numel() for slot in plan.states) // max(moved, default=1)
+    if recompute:
+        return _LONGEST_INTERVAL
+    return min(2 * ratio, _LONGEST_INTERVAL) if ratio > 2 else 1

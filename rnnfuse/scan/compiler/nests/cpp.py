@@ -1,0 +1,178 @@
+"""One statement as a loop nest in C++, in the terms of `csrc/cpu/nests.h`.
+
+Only loop bounds, primitives and numbers are written, and so nothing of the user's text.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from rnnfuse.scan.compiler.nests.ir import Index, Op
+from rnnfuse.scan.compiler.nests.layout import Tiling, address, choose_nest
+from rnnfuse.scan.compiler.nests.schedule import Element, Statement, Term
+
+_INFIX = {"add": "+", "sub": "-", "int_and": "&", "int_or": "|", "int_xor": "^"}
+_INFIX |= {"int_less": "<", "int_equal": "=="}
+_MAY_FAIL = ("in_range", "int_floor_divide", "int_remainder")
+
+
+class _Run(NamedTuple):
+    """Some of a loop's iterations, in blocks of `size`. A short vector is a run of its own."""
+
+    loop: str
+    start: int
+    stop: int
+    size: int
+    lanes: int  # 1 for any loop but the vector's
+
+
+def indented(lines: Iterator[str] | list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def block(header: str, lines: Iterator[str] | list[str]) -> list[str]:
+    return [f"{header} {{".lstrip(), *indented(lines), "}"]
+
+
+class NestPrinter:
+    def __init__(self, statement: Statement, tiling: Tiling, name: Callable[[Op], str]) -> None:
+        self._statement, self._tiling, self._name = statement, tiling, name
+        self._nest = choose_nest(statement, tiling)
+        self._terms = {term: f"v{k}" for k, term in enumerate(statement.body)}
+        kept = [loop for loop in self._nest.extents if loop in statement.target_loops]
+        self._reduced = [loop for loop in self._nest.extents if loop not in kept]
+        # The loop that the largest operand does not vary with goes inside, so that it is reused.
+        blocked = list(self._nest.blocked)[::-1]
+        unblocked = sorted(
+            (k for k in kept if k not in blocked), key=lambda k: k == self._nest.vector
+        )
+        self._kept = unblocked + blocked
+        self._reduced.sort(key=lambda loop: loop == self._nest.vector)
+
+    def lines(self) -> list[str]:
+        lines = []
+        for runs in itertools.product(*map(self._runs, self._kept)):
+            inner = self._reduction(runs) if self._reduced else self._elementwise(runs)
+            for run in reversed(runs):
+                inner = self._loop(run, inner)
+            lines += inner if runs else block("", inner)
+        return lines
+
+    def _runs(self, loop: str) -> list[_Run]:
+        extent, size = self._nest.extents[loop], self._nest.blocked.get(loop, 1)
+        lanes = self._tiling.lanes if loop == self._nest.vector else 1
+        whole = extent // lanes
+        blocks = whole // size * size * lanes
+        runs = [
+            _Run(loop, 0, blocks, size, lanes),
+            _Run(loop, blocks, whole * lanes, whole % size, lanes),
+            _Run(loop, whole * lanes, extent, 1, extent % lanes),
+        ]
+        return [run for run in runs if run.stop > run.start]
+
+    def _loop(self, run: _Run, inner: list[str]) -> list[str]:
+        name = f"{run.loop}_first" if run.loop in self._nest.blocked else run.loop
+        step = run.size * run.lanes
+        # Unrolled, a short loop would only take longer to compile.
+        pragma = "RNNFUSE_NO_UNROLL " * (run.stop - run.start > step)
+        return block(
+            f"{pragma}for (Index {name} = {run.start}; {name} < {run.stop}; {name} += {step})",
+            inner,
+        )
+
+    def _each_in_block(self, runs: tuple[_Run, ...], inner: list[str]) -> list[str]:
+        """`k` counts the members of the block."""
+        count, positions = 1, []
+        for run in runs:
+            if run.loop in self._nest.blocked:
+                offset = f"k / {count} % {run.size} * {run.lanes}"
+                positions.append(f"const Index {run.loop} = {run.loop}_first + {offset};")
+                count *= run.size
+        return block(f"RNNFUSE_UNROLL for (int k = 0; k < {count}; ++k)", positions + inner)
+
+    def _lanes(self, runs: tuple[_Run, ...]) -> int:
+        return next((run.lanes for run in runs if run.loop == self._nest.vector), 1)
+
+    def _elementwise(self, runs: tuple[_Run, ...]) -> list[str]:
+        lanes = self._lanes(runs)
+        return [*self._body(lanes), self._store(self._terms[self._statement.result], lanes)]
+
+    def _reduction(self, runs: tuple[_Run, ...]) -> list[str]:
+        statement, count = self._statement, math.prod(run.size for run in runs)
+        combine = statement.combine.title()
+        lines = [f"V sums[{count}];", f"start<{combine}>(sums);"]
+        for inner_runs in itertools.product(*map(self._runs, self._reduced)):
+            inner = self._each_in_block(runs, self._accumulation(runs + inner_runs))
+            for run in reversed(inner_runs):
+                inner = self._loop(run, inner)
+            lines += inner
+        value = "sums[k]"
+        if self._nest.vector in self._reduced:
+            lines.append(f"const V totals = across_lanes<{combine}, T>(sums);")
+            value = "broadcast(totals[k])"
+        places = list(self._body(1, self._lookups()))
+        return lines + self._each_in_block(runs, [*places, self._store(value, self._lanes(runs))])
+
+    def _accumulation(self, runs: tuple[_Run, ...]) -> list[str]:
+        statement, lanes, result = self._statement, self._lanes(runs), self._statement.result
+        combine, value = statement.combine.title(), self._terms[result]
+        is_short = self._nest.vector in self._reduced and lanes < self._tiling.lanes
+        if is_short:
+            value = f"padded<{combine}>({value}, {lanes})"
+        elif combine == "Sum" and result.op == "mul":  # as a fused multiply-add
+            value = " * ".join(self._terms[arg] for arg in result.args)
+        return [*self._body(lanes), f"sums[k] = {combine}::of(sums[k], {value});"]
+
+    def _lookups(self) -> set[Term]:
+        """The terms that the target's place is computed from."""
+        found: set[Term] = set()
+        waiting = self._statement.target.lookups
+        while waiting:
+            found.add(term := waiting.pop())
+            waiting += term.data.lookups if term.op == "load" else term.args
+        return found
+
+    def _body(self, lanes: int, only: set[Term] | None = None) -> Iterator[str]:
+        for term, name in self._terms.items():
+            if only is None or term in only:
+                of_type = "Index" if term.is_integer else "V"
+                yield f"const {of_type} {name} = {self._expression(term, lanes)};"
+
+    def _expression(self, term: Term, lanes: int) -> str:
+        args = [self._terms[arg] for arg in term.args]
+        if term.op == "load":
+            pointer, stride = self._pointer(term.data)
+            return f"*({pointer})" if term.is_integer else f"read<{lanes}, {stride}>({pointer})"
+        if term.op == "number":
+            return f"broadcast(T({_literal(float(term.data))}))"
+        if term.op == "integer":
+            return f"Index({term.data % 2**64}ull)"
+        if term.op == "to_float":
+            return f"broadcast(T({args[0]}))"
+        if term.op in _INFIX:
+            return f" {_INFIX[term.op]} ".join(args)
+        return f"{term.op}({', '.join(args + ['failed'] * (term.op in _MAY_FAIL))})"
+
+    def _store(self, value: str, lanes: int) -> str:
+        statement = self._statement
+        pointer, stride = self._pointer(statement.target)
+        if statement.result.is_integer:
+            return f"*({pointer}) = {value};"
+        verb = "add_to" if statement.accumulates else "write"
+        return f"{verb}<{lanes}, {stride}>({pointer}, {value});"
+
+    def _pointer(self, element: Element) -> tuple[str, int]:
+        """And how far apart its lanes are."""
+        place: Index = address(element, self._tiling)
+        parts = [self._name(element.buffer)] + [str(place.offset)] * bool(place.offset)
+        for variable, factor in place.terms:
+            name = self._terms[variable] if isinstance(variable, Term) else variable
+            parts.append(f"{name} * {factor}" if factor != 1 else str(name))
+        return " + ".join(parts), place.factor(self._nest.vector)
+
+
+def _literal(number: float) -> str:
+    if math.isfinite(number):
+        return number.hex() if number != int(number) or abs(number) > 1e6 else repr(number)
+    return '__builtin_nan("")' if number != number else f"{'-' * (number < 0)}__builtin_inf()"

@@ -1,0 +1,274 @@
+"""The part of a step that runs as loop nests: which plan and tiling it takes, and its launch."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rnnfuse import _cpu
+from rnnfuse.backends import cpu_compiler, selection
+from rnnfuse.layer.tensors import admitted
+from rnnfuse.scan.arguments import Arguments
+from rnnfuse.scan.compiler.cost import Cost, Estimator
+from rnnfuse.scan.compiler.nests import cpp_kernel
+from rnnfuse.scan.compiler.nests.axes import Axis
+from rnnfuse.scan.compiler.nests.choice import Sizes, best_plan, best_tiling, estimate, interval
+from rnnfuse.scan.compiler.nests.layout import Tiling
+from rnnfuse.scan.compiler.nests.plan import Backward, Slot
+from rnnfuse.scan.graph import Graph, Node
+from rnnfuse.scan.runtime.kernel import Computed, Description, NeedsLoop, Settings
+from rnnfuse.torch_private import any_requires_grad, bare_apply
+
+_WORTH_COMPILING = 1.5  # how much faster another tiling must be than one that is compiled
+_WORTH_A_THREAD = 2e-5  # seconds of work
+
+
+class NestKernel:
+    reads_results = False
+    works_in_place = False
+
+    def __init__(self, graph: Graph, narrowest: int, batch: int, has_lengths: bool) -> None:
+        self.graph, self.isa = graph, selection.get("cpu").isa  # type: ignore[attr-defined]
+        self.plan, self.dtype = best_plan(graph, narrowest, has_lengths, self._sizes(batch))
+        plan = self.plan
+        self.operands = [slot.node for slot in plan.operands if slot.node is not plan.active]
+        self.returned = [slot.node for slot in plan.outputs]
+        self.batch_first = set(self.returned)
+        moved = [slot.node for slot in plan.operands + plan.outputs if slot.varies]
+        self.values_per_step = sum(node.shape.numel() for node in moved) // graph.batch + 1
+        self._tilings: list[Tiling] = []
+        self.compiled = cache(self._compile)
+
+    def _sizes(self, batch: int) -> Sizes:
+        return Sizes(batch, torch.get_num_threads(), _cpu.vector_bytes[self.isa])
+
+    def cost(self, estimator: Estimator) -> Cost:
+        sizes = self._sizes(estimator.batch)._replace(threads=1)
+        tiling = best_tiling(self.plan, self.dtype, sizes)
+        seconds = estimate(self.plan, tiling, sizes)
+        if not estimator.training:
+            return Cost(seconds_per_step=seconds)
+        # Backward computes each step again, and once more if not every state is saved.
+        every = interval(self.plan, recompute=False)
+        moved = estimator.bytes(self.operands_that_vary() + self.returned, with_views=True)
+        saved = estimator.bytes(self.graph.states) / every
+        return Cost(0, seconds * (4 + (every > 1)), 0, saved + 2 * moved)
+
+    def operands_that_vary(self) -> list[Node]:
+        return [node for node in self.operands if node.varies]
+
+    def prepare(self, settings: Settings) -> "PreparedNests":
+        """A new batch size keeps a tiling that is compiled, unless another is far better."""
+        sizes = self._sizes(settings.batch)
+
+        def seconds(tiling: Tiling) -> float:
+            return estimate(self.plan, tiling, sizes)
+
+        best = best_tiling(self.plan, self.dtype, sizes)
+        if min(map(seconds, self._tilings), default=math.inf) > _WORTH_COMPILING * seconds(best):
+            self._tilings.append(best)
+        tiling = min(self._tilings, key=seconds)
+        return PreparedNests(
+            self, tiling, settings, estimate(self.plan, tiling, sizes._replace(threads=1))
+        )
+
+    def _compile(self, tiling: Tiling, wanted: tuple[bool, ...] | None, every: int) -> "_Compiled":
+        passes = self.plan.passes(wanted)
+        source = cpp_kernel.source(self.plan, passes, tiling, self.dtype, every)
+        return _Compiled(cpu_compiler.load_unit(source.text, self.isa), source, passes.backward)
+
+
+class _Compiled(NamedTuple):
+    address: int  # of its passes
+    source: cpp_kernel.Source
+    backward: Backward | None
+
+
+class _Layout:
+    """Between a tensor of the step and its `Slot`. Usually that takes no copy."""
+
+    def __init__(self, slot: Slot, batch: int, dtype: torch.dtype) -> None:
+        def size(factor: Axis | int) -> int:
+            return factor if isinstance(factor, int) else batch if factor.is_batch else factor.size
+
+        time, places = [-1] * slot.varies, range(len(slot.factors))
+        order = sorted(places, key=lambda k: [*slot.outer, slot.factors[k]].index(slot.factors[k]))
+        self.slot, self.dtype = slot, torch.int64 if slot.is_integer else dtype
+        self.shape = [math.prod(map(size, factors)) for factors in slot.pattern]
+        self._is_in_order = order == list(places)
+        self._factored = time + [size(factor) for factor in slot.factors]
+        self._order = [0] * slot.varies + [k + slot.varies for k in order]
+
+    def given(self, tensor: Tensor) -> Tensor:
+        if not self._is_in_order:
+            tensor = tensor.reshape(self._factored).permute(self._order)
+        return (tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)).contiguous()
+
+    def empty(self, steps: int) -> Tensor:
+        shape = self.shape
+        if not self._is_in_order:
+            shape = [self._factored[k] for k in self._order[self.slot.varies :]]
+        return torch.empty([steps] * self.slot.varies + shape, dtype=self.dtype, device="cpu")
+
+    def result(self, tensor: Tensor) -> Tensor:
+        if not self._is_in_order:
+            back = sorted(range(len(self._order)), key=self._order.__getitem__)
+            tensor = tensor.permute(back).reshape([-1] * self.slot.varies + self.shape)
+        return tensor if tensor.dtype == self.slot.node.dtype else tensor.to(self.slot.node.dtype)
+
+
+class PreparedNests:
+    is_bounded = False
+
+    def __init__(
+        self, kernel: NestKernel, tiling: Tiling, settings: Settings, seconds: float
+    ) -> None:
+        plan, batch = kernel.plan, settings.batch
+        self._kernel, self._plan, self._tiling, self._settings = kernel, plan, tiling, settings
+        self._seconds_per_step, self._interval = seconds, interval(plan, settings.recompute)
+        self.operands, self.states, self.outputs = (
+            [_Layout(slot, batch, kernel.dtype) for slot in slots]
+            for slots in (plan.operands, plan.states, plan.outputs)
+        )
+        self._sizes = [batch if axis.is_batch else axis.size for axis in plan.axes] or [1]
+        self._tiles = -(-self._sizes[-1] // tiling.size)
+        self._tasks = math.prod(self._sizes[:-1]) * self._tiles
+
+    def __call__(self, given: Arguments, known: dict[Node, Any], fills: bool) -> Computed:
+        if self._plan.active:
+            known[self._plan.active] = given.active
+        layouts = self.operands + self.states
+        tensors = admitted([each.given(known[each.slot.node]) for each in layouts])
+        wanted = None
+        if torch.is_grad_enabled():
+            wanted = tuple(tensor.requires_grad for tensor in tensors[: len(self.operands)])
+        compiled = self._kernel.compiled(self._tiling, wanted, self._interval)
+        if wanted is not None and any_requires_grad(*tensors):
+            results = _apply(self, compiled, given.steps, *tensors)
+        else:
+            results = self.forward(compiled, given.steps, tensors, None)
+        results = [
+            each.result(y) for each, y in zip(self.states + self.outputs, results, strict=True)
+        ]
+        final, sequences = results[: len(self.states)], results[len(self.states) :]
+        return Computed(final, list(map(given.filled, sequences)) if fills else sequences)
+
+    def saved_bytes(self, compiled: _Compiled, steps: int) -> int:
+        return self._tasks * -(-steps // self._interval) * compiled.source.state_bytes
+
+    def forward(
+        self, compiled: _Compiled, steps: int, tensors: Sequence[Tensor], saved: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        results = [each.empty(steps) for each in self.states + self.outputs]
+        places = [word for tensor in (*tensors, *results) for word in (tensor.data_ptr(), 0)]
+        if not self._run(compiled, 0, steps, places, saved):
+            raise NeedsLoop("an index is out of range, or an integer is divided by zero")
+        return tuple(results)
+
+    def backward(
+        self,
+        compiled: _Compiled,
+        steps: int,
+        tensors: Sequence[Tensor],
+        saved: Tensor,
+        grads: Sequence[Tensor | None],
+    ) -> list[Tensor | None]:
+        """Of the operands and the first states, from those of the final states and the outputs."""
+        backward, plan = compiled.backward, self._plan
+        assert backward
+        upstream = dict(zip(plan.states + plan.outputs, admitted(grads), strict=True))
+        given = dict(zip(plan.operands + plan.states, tensors, strict=True))
+        read = [given[slot] for slot in plan.operands]
+        read += [upstream[slot] for slot, _ in backward.state_grads + backward.output_grads]
+        places = [word for t in read for word in (0 if t is None else t.data_ptr(), 0)]
+
+        threads, group = self._division(steps)
+        sums = {}
+        for slot, _ in backward.state_grads + backward.operand_grads:
+            like = given[slot]
+            if cpp_kernel.has_one_writer(slot, plan):
+                sums[slot] = like.new_empty(1, *like.shape)
+            else:  # threads that may add to the same place each get a copy
+                is_apart = len(slot.outer) == len(plan.axes) - 1 and group == self._tiles
+                sums[slot] = like.new_zeros(1 if is_apart else threads, *like.shape)
+            places += sums[slot].data_ptr(), like.nbytes * (len(sums[slot]) > 1)
+        self._run(compiled, 1, steps, places, saved)
+        totals = {slot: part[0] if len(part) == 1 else part.sum(0) for slot, part in sums.items()}
+        return [totals.get(slot) for slot in given]
+
+    def _division(self, steps: int) -> tuple[int, int]:
+        """How many threads run, and how many tasks in a row go to one."""
+        useful = int(steps * self._seconds_per_step / _WORTH_A_THREAD)
+        threads = max(min(torch.get_num_threads(), self._tasks, useful), 1)
+        outer = self._tasks // self._tiles
+        return threads, self._tiles if outer % threads == 0 or outer >= 8 * threads else 1
+
+    def _run(
+        self, compiled: _Compiled, number: int, steps: int, places: list[int], saved: Tensor | None
+    ) -> bool:
+        threads, group = self._division(steps)
+        return _cpu.run_nests(
+            compiled.address,
+            number,
+            steps,
+            -(-steps // self._interval),
+            self._settings.reverse,
+            self._tasks,
+            group,
+            threads,
+            torch.get_num_threads(),
+            self._sizes,
+            places,
+            0 if saved is None else saved.data_ptr(),
+            compiled.source.scratch_bytes,
+        )
+
+    def explain(self, given: Arguments) -> Description:
+        kernel, tiling, threads = self._kernel, self._tiling, self._division(given.steps)[0]
+        passes = self._plan.passes(None)
+        axes = " x ".join(map(str, self._sizes))
+        lanes = "across the tile" if tiling.across_tile else "within each sequence"
+        return Description(
+            place=f"{str(kernel.dtype).removeprefix('torch.')} on cpu: cpu/{kernel.isa}, "
+            + (f"{threads} threads" if threads > 1 else "one thread"),
+            contents=f"as {len(passes.forward)} loop nests: parallel axes {axes}, in tiles of "
+            f"{tiling.size}, lanes {lanes}, state saved for backward every {self._interval}",
+            source=cpp_kernel.source(self._plan, passes, tiling, kernel.dtype, self._interval).text,
+        )
+
+
+class rnnfuse_scan_nests(torch.autograd.Function):
+    """Its name is that of its events in a profile. `gradients.py` gives it only ordinary ones."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, prepared: PreparedNests, compiled: _Compiled, steps: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        saved = torch.empty(prepared.saved_bytes(compiled, steps), dtype=torch.uint8, device="cpu")
+        results = prepared.forward(compiled, steps, tensors, saved)
+        ctx.call, ctx.shapes = (prepared, compiled, steps), [t.shape for t in (*tensors, saved)]
+        ctx.dtypes = [t.dtype for t in (*tensors, saved)]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, saved)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        (prepared, compiled, steps), everything = ctx.call, admitted(ctx.saved_tensors)
+        expected = list(zip(ctx.shapes, ctx.dtypes, strict=True))
+        if [(t.shape, t.dtype) for t in everything] != expected or not everything[0].is_cpu:
+            raise RuntimeError("a tensor that `scan` used has been resized or converted since")
+        return (
+            None,
+            None,
+            None,
+            *prepared.backward(compiled, steps, everything[:-1], everything[-1], grads),
+        )
+
+
+_apply = bare_apply(rnnfuse_scan_nests)
