@@ -9,6 +9,7 @@ import rnnfuse
 from rnnfuse import calls
 from rnnfuse.backends import selection
 from rnnfuse.backends.gpu import autotune, comparison
+from rnnfuse.calls import operator_baseline
 from rnnfuse.layer import contract
 from tests import simulated_gpu
 from tests.watching import watching_kernels
@@ -42,6 +43,7 @@ def _fresh():
     selection._reported.clear()
     autotune._autotuners.clear()
     comparison._comparisons.clear()
+    operator_baseline._comparisons.clear()
 
 
 @pytest.fixture

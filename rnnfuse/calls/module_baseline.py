@@ -17,7 +17,7 @@ from rnnfuse.autograd import node, transformable
 from rnnfuse.backends import selection, stock
 from rnnfuse.calls import composed, form, precision
 from rnnfuse.calls.form import Form, Where, converted
-from rnnfuse.calls.prepared import PreparedCall, drop_out
+from rnnfuse.calls.prepared import PreparedCall
 from rnnfuse.calls.workload import Comparisons, Inputs, StockWorkload
 from rnnfuse.layer import Batch
 from rnnfuse.layer.options import STEP, Options
@@ -113,7 +113,7 @@ class Baseline:
         by_layer = [part.chunk(len(self._stacks)) for part in state]
         for number, stack in enumerate(self._stacks):
             if number:
-                x, mask = drop_out(x, self._form.options.dropout)
+                x, mask = self._call.drop_out(x)
                 masks.append(mask)
             entering, ours = [parts[number] for parts in by_layer], parameters[number * each :]
             x, final = stack.run(batch, x, entering, ours, learns)

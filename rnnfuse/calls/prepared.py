@@ -1,7 +1,7 @@
 """A kind of call, prepared once for its whole stack. Running it allocates and launches."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -30,11 +30,11 @@ def _for_norm(x: Tensor) -> Tensor:
     return x.to(state_dtype(x.dtype)) if x.is_cpu else x
 
 
-def drop_out(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    """The result and the mask of `F.dropout`, with its draws: none if every value is dropped."""
+def _dropout_with_mask(p: float) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """Gives the result and the mask of `F.dropout`, with its draws: none if `p` is 1."""
     if p == 1:
-        return x * 0, torch.zeros_like(x, dtype=torch.bool)
-    return torch.native_dropout(x, p, True)
+        return lambda x: (x * 0, torch.zeros_like(x, dtype=torch.bool))
+    return partial(torch.native_dropout, p=p, train=True)
 
 
 def describe_call(
@@ -79,6 +79,7 @@ class PreparedCall:
         self._widths = [directions * width for width in form.widths]
         self._latest: tuple[Any, Where, list[Callable[[], Tensor]]] = None, Where(Batch(0, 0)), []
         self._layers: _Layers = []
+        self.drop_out = _dropout_with_mask(options.dropout)
         self._count = form.layers * directions
 
         each, self.kinds = directions * len(form.cell.names), {}
@@ -241,7 +242,7 @@ class PreparedCall:
                     )
                 x, norm = x.to(self._dtype), (written[0], *moments)
             if options.dropout:
-                x, mask = drop_out(x, options.dropout)
+                x, mask = self.drop_out(x)
             way_in = x, mask, *norm
 
     def backward(
