@@ -10,6 +10,7 @@ from functools import cache, partial
 from importlib import import_module
 from itertools import accumulate
 from operator import attrgetter, mul
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -329,16 +330,47 @@ def globals_read_by_backward() -> dict[str, Callable[[], Any]]:
     return {name: get for name, get in getters.items() if type(get()) in (bool, int, float, str)}
 
 
+class Method(NamedTuple):
+    owner: type
+    name: str
+    code: object
+
+    @property
+    def is_current(self) -> bool:
+        return getattr(getattr(self.owner, self.name, None), "__code__", None) is self.code
+
+
+def traced_methods() -> list[Method]:
+    """In a Dynamo backend: the methods that it has traced through, of the objects that it met."""
+    output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output
+    traced = set(output.tracing_context.traced_code)
+    methods = {
+        Method(owner, name, function.__code__)
+        for owner in set(map(type, output.side_effects.keepalive))
+        for base in owner.__mro__
+        for name, value in vars(base).items()
+        for function in [value.__func__ if type(value) in (staticmethod, classmethod) else value]
+        if type(function) is FunctionType and function.__code__ in traced
+    }
+    return [method for method in methods if method.is_current]
+
+
 def mark_python_floats(module: Any) -> None:
     """In a Dynamo backend: notes which placeholders are Python floats, passed as tensors."""
     for node in module.graph.find_nodes(op="placeholder"):
-        node.meta["is_python_float"] = node.meta["grapharg"].pass_arg_as_tensor
+        argument = node.meta["grapharg"]  # a NumPy array is also passed as a tensor
+        node.meta["is_python_float"] = argument.pass_arg_as_tensor and not argument.is_tensor
 
 
 @cache
 def fake_tensors() -> Any:
     """The mode in which tensors have shapes and no values."""
     return import_module("torch._subclasses").FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def value_read_error() -> type[Exception]:
+    """What a fake tensor raises when it is asked for its value."""
+    return import_module("torch._subclasses.fake_tensor").DataDependentOutputException
 
 
 def real_tensors() -> AbstractContextManager[Any]:

@@ -184,7 +184,7 @@ class Arguments:
         if lengths is None or sequence.shape[1:2] != lengths.shape or not sequence.numel():
             return sequence
         real = sequence[0].detach().index_select(0, lengths.argmax()[None])
-        real = real.masked_fill(lengths.max() == 0, 1)
+        real = real.masked_fill((lengths.max() == 0) | ~real.isfinite(), 1)
         return torch.where(along(self.active, sequence), sequence, real)
 
     def masked(self, output: Tensor) -> Tensor:

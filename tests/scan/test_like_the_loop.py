@@ -3,11 +3,13 @@
 import itertools
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.checkpoint import checkpoint
 
 import rnnfuse
 
@@ -378,3 +380,124 @@ def test_what_composite_functions_hide(update):
     for batch in (2, 5):
         h, xs = leaf(batch, 4), leaf(6, batch, 4)
         same(lambda scan, h=h, xs=xs: grads(scan(lambda h, x: (update(h, x), h), h, xs)[1], h, xs))
+
+
+def test_writes_to_a_value_that_is_computed_for_all_steps_at_once():
+    def step(h, x):
+        x = x.clone()
+        x[:, -1] += 1
+        x[:, ::2] = h[:, ::2]
+        return h.sin(), x
+
+    h, xs = leaf(2, 4), leaf(6, 2, 4)
+    same(lambda scan: grads(scan(step, h, xs)[1], h, xs))
+
+
+def test_a_place_counted_from_the_end_of_the_batch():
+    for batch in (37, 5):
+        h, xs = leaf(batch, 4), leaf(6, batch, 4)
+        same(lambda scan, h=h, xs=xs: scan(lambda h, x: (h + x, h.narrow(0, -1, 1)), h, xs))
+
+
+def test_an_infinite_slope_in_a_state_that_the_next_step_ignores():
+    xs = torch.ones(6, 2, 4)
+    xs[2] = 0
+    h, xs = leaf(2, 4), xs.requires_grad_()
+    same(lambda scan: grads(scan(lambda h, x: (x.sqrt(), x), h, xs)[0], xs))
+
+
+def test_nan_in_one_sequence_stays_out_of_the_padding_of_others():
+    def step(h, x):
+        return h + (gains * x).tanh().sum(1, keepdim=True), h
+
+    gains, xs = leaf(2, 4), torch.ones(6, 2, 4)
+    xs[0, 0] = torch.nan
+    same(lambda scan: grads(scan(step, torch.ones(2, 1), xs, lengths=[6, 2])[0], gains))
+
+
+def test_a_checkpoint_inside_the_step():
+    def inner(h, x):
+        return F.dropout(Windowed.apply(h) + x, 0.5) * h.detach(), h
+
+    def step(h, x):
+        return checkpoint(inner, h, x, use_reentrant=False)
+
+    h, xs = leaf(2, 4), leaf(6, 2, 4)
+    same(lambda scan: grads(scan(step, h, xs)[1], h, xs))
+
+
+def test_a_method_that_is_replaced_between_calls():
+    def program(scan):
+        class Base(nn.Module):
+            def forward(self, h, x):
+                return self.activation(h + x), h
+
+            def activation(self, h):
+                return h.tanh()
+
+        class Cell(Base):
+            pass
+
+        cell, h, xs = Cell(), leaf(2, 4), leaf(6, 2, 4)
+        results = [scan(cell, h, xs)]
+        Base.activation.__code__ = (lambda self, h: h.sin()).__code__  # as a notebook reloads it
+        results.append(scan(cell, h, xs))
+        Cell.activation = lambda self, h: h.cos()
+        return results, scan(cell, h, xs)
+
+    same(program)
+
+
+def test_a_numpy_array_that_changes_between_calls():
+    def program(scan):
+        def step(h, x):
+            return h * torch.from_numpy(gains) + x, h
+
+        gains, h, xs = np.ones(4, np.float32), leaf(2, 4), leaf(6, 2, 4)
+        first = scan(step, h, xs)
+        gains[1] = 0.5
+        return first, scan(step, h, xs)
+
+    same(program)
+
+
+def test_a_sparse_gradient():
+    table, tokens = nn.Embedding(5, 4, sparse=True), torch.randint(5, (6, 2))
+    with pytest.warns(rnnfuse.EagerLoopWarning, match="has a sparse gradient"):
+        final, _ = rnnfuse.scan(lambda h, x: (h + table(x), h), leaf(2, 4), tokens)
+    assert grads(final, table.weight)[0].is_sparse
+
+
+def test_a_first_call_whose_batch_equals_its_width():
+    def step(h, x):
+        return h + x, h[..., None].expand(*h.shape, 2)
+
+    for batch in (4, 3):
+        h, xs = leaf(batch, 4), leaf(6, batch, 4)
+        same(lambda scan, h=h, xs=xs: scan(step, h, xs))
+
+
+def test_an_infinite_slope_on_the_way_to_a_comparison():
+    def step(h, x):
+        h = torch.where(x.sqrt() @ WEIGHT > h, h, x)
+        return h, h
+
+    h, xs = leaf(2, 3), torch.zeros(6, 2, 3, requires_grad=True)
+    same(lambda scan: grads(scan(step, h, xs)[1], xs))
+
+
+def test_a_weight_for_which_a_backward_returns_none():
+    class Shifted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, shift):
+            return x + shift
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, None
+
+    shift = leaf(4)
+    final, _ = rnnfuse.scan(
+        lambda h, x: (Shifted.apply(h, shift) + x, h), torch.ones(2, 4), torch.ones(6, 2, 4)
+    )
+    assert grads(final, shift) == (None,)

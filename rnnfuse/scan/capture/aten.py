@@ -138,6 +138,10 @@ class _Converter:
         if name == "index_put" and _assigns_by_mask(*args):
             (mask,), values = args[1], self._cast(args[2], example.dtype, example.device)
             return self._node("where", aten.where.self, (mask, values, args[0]), {}, example)
+        if name == "select_scatter":
+            return self._select_scatter(example, *args)
+        if name == "slice_scatter":
+            return self._slice_scatter(example, *args)
         if name == "native_dropout":
             return self._dropout(example, *args)
 
@@ -162,6 +166,8 @@ class _Converter:
             raise node.refusal("gives a complex or sparse tensor", "Use real, dense tensors.")
         if name == "embedding" and any(node.args[3:4]) and node.requires_grad:
             raise node.refusal("scales its gradient by how often a token comes in one step")
+        if name == "embedding" and any(node.args[4:5]) and node.requires_grad:
+            raise node.refusal("has a sparse gradient")
         if torch_private.writes_to_arguments(target):
             raise markers.write_refusal(node.origin)
 
@@ -203,6 +209,20 @@ class _Converter:
             example = torch.empty(node.shape, dtype=dtype, device=device)
         kwargs = {"dtype": dtype, "device": device}
         return self._node("_to_copy", torch_private.cast_operator(), (node,), kwargs, example)
+
+    def _select_scatter(self, example: Any, into: Node, part: Node, dim: int, index: int) -> Node:
+        """As a slice. Under `vmap`, PyTorch's own multiplies the gradient by the axis's size."""
+        with torch_private.fake_tensors():
+            like = part.empty().unsqueeze(dim)
+        part = self._node("unsqueeze", aten.unsqueeze.default, (part, dim), {}, like)
+        return self._slice_scatter(example, into, part, dim, index, index + 1 or None)
+
+    def _slice_scatter(
+        self, example: Any, into: Node, part: Node, dim: int = 0, *ends: Any
+    ) -> Node:
+        """With its ends inside the axis. Under `vmap`, an open end overflows."""
+        args = into, part, dim, *slice(*(*ends, None, None)[:3]).indices(into.shape[dim])
+        return self._node("slice_scatter", aten.slice_scatter.default, args, {}, example)
 
     def _dropout(self, examples: Any, x: Node, p: float, train: bool | None) -> tuple[Node, Node]:
         """The mask depends on nothing, so it is drawn apart from what it is applied to."""

@@ -113,6 +113,9 @@ class Frame:
     def find(self, step: Step, examples: Examples) -> Found | None:
         """Raises `Unfusable` if the capture whose guards match was refused."""
         found, _ = _call(self._look_up, step, examples)
+        if found and not all(method.is_current for method in found.captured.methods):
+            self._start()  # a class has been patched, or reloaded in a notebook
+            return None
         return found if found and found.captured.is_bound else None
 
     def capture(self, step: Step, given: Arguments, judge: Judge) -> Found:
@@ -164,6 +167,7 @@ def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
     torch_private.mark_python_floats(module)
     captured = CapturedStep(module)
     captured.backward_settings = torch_private.globals_read_by_backward()
+    captured.methods = torch_private.traced_methods()
     assert _thread.judge is not None
     captured.refusal = _thread.judge()
 

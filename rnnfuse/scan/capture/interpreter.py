@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rnnfuse import torch_private
 from rnnfuse.scan.capture import markers
-from rnnfuse.scan.capture.floats import Floats
+from rnnfuse.scan.capture.floats import Floats, value_refusal
 from rnnfuse.scan.capture.functions import CustomFunction, Float
 from rnnfuse.scan.capture.substitutes import SUBSTITUTES
 from rnnfuse.scan.graph import substitute
@@ -83,7 +83,10 @@ class StepInterpreter(fx.Interpreter):
         origin = self._origins[node]
         self._require_known_shape(node, origin)
         with markers.originating(origin):
-            result = self._run(node, origin)
+            try:
+                result = self._run(node, origin)
+            except torch_private.value_read_error():
+                raise value_refusal(origin) from None
         for watched in self._watched:
             if torch_private.write_count(watched.tensor) != watched.version:
                 raise watched.refusal(origin)

@@ -19,9 +19,10 @@ from rnnfuse import torch_private
 from rnnfuse.layer.tensors import is_plain
 from rnnfuse.scan.arguments import Nest, split_result
 from rnnfuse.scan.capture import aten
+from rnnfuse.scan.capture.checkpoints import inline_checkpoints
 from rnnfuse.scan.capture.floats import Floats, is_arithmetic
 from rnnfuse.scan.capture.interpreter import StepInterpreter, concrete, example_of
-from rnnfuse.scan.graph import Graph, Node, Varies
+from rnnfuse.scan.graph import Graph, Node, Varies, ancestry
 from rnnfuse.scan.unfusable import FirstStepDiffers, Origin, Unfusable
 
 _SMALLEST_STAND_IN = 37  # for the batch. A small prime would too often divide a size by chance.
@@ -45,11 +46,13 @@ class CapturedStep:
     """`arguments`, here and below, are the values of the graph's placeholders in one call."""
 
     def __init__(self, module: fx.GraphModule) -> None:
+        inline_checkpoints(module)
         self.module = module
         self.variants: dict[Hashable, Any] = {}  # what the runtime has built, by `key`
         self.is_bound = False
         self.refusal: Unfusable | None = None
         self.backward_settings: dict[str, Callable[[], object]] = {}  # as in `Graph`
+        self.methods: list[torch_private.Method] = []  # of modules, which Dynamo does not guard
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         self._outputs = torch_private.tree_leaves(module.graph.output_node().args)
         self._origins = {node: _origin(node) for node in module.graph.nodes}
@@ -63,7 +66,10 @@ class CapturedStep:
         places |= {id(t): Place("outputs", k) for k, t in enumerate(self.tokens)}
         places |= {id(t): Place("states", k) for k, t in enumerate(state.tensors)}
         places |= {id(t): Place("inputs", k) for k, t in enumerate(x.tensors)}
-        self._places = [places[id(value)] for value in arguments]
+        self._places = [  # two sizes that happen to be equal are one object
+            places[id(value)] if isinstance(value, Tensor) else Place("arguments", k)
+            for k, value in enumerate(arguments)
+        ]
         for value, node in zip(arguments, self._placeholders, strict=True):
             if not isinstance(example_of(node), (Tensor, torch.SymInt)) or (
                 isinstance(value, Tensor) and not is_plain(value)
@@ -153,9 +159,10 @@ class CapturedStep:
             except Exception:  # the step holds only for some batch sizes, in any of torch's words
                 pass
             else:
-                yield graph
-                if not is_flat:  # a vector's axis may instead be its width
-                    return
+                if not _indexes_batch(graph):
+                    yield graph
+                    if not is_flat:  # a vector's axis may instead be its width
+                        return
         self._set_any_batch(False)
         graph = self._trace(state, x, arguments, sizes, None)
         guess = sizes.get(self._batch_symbol) or _guess_batch(state, x)
@@ -319,6 +326,17 @@ def _parts(state: Nest, stepped: Any) -> list[Tensor]:
     if any(part is not None for part, leaf in pairs if leaf is None):
         raise FirstStepDiffers("the state grows from step to step", "Keep its structure.")
     return [part for part, leaf in pairs if leaf is not None]
+
+
+def _indexes_batch(graph: Graph) -> bool:
+    """Tracing may have turned a place counted from the batch's end into one from its start."""
+    for node in ancestry(graph.next_states + graph.outputs):
+        if node.name in ("slice", "select", "slice_scatter"):
+            dim, *places = [arg for arg in node.args if not isinstance(arg, Node)] or [0]
+            places = [k for k in places[:2] if k and 0 < k < node.args[0].shape[dim]]
+            if graph.scales(node.args[0].shape[dim]) and not all(map(graph.scales, places)):
+                return True
+    return False
 
 
 def _taken(places: Sequence[Place], tensors: dict[str, Any]) -> list[Any]:

@@ -5,6 +5,7 @@ Both passes are traced on their own and lowered to primitives, so no derivative 
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -114,6 +115,15 @@ def has_linear_backward(node: Node) -> bool:
         return not node.is_tuple and _is_linear(_trace_function(node, broadcast=False))
     except Unfusable:
         return False
+
+
+def differentiated_operands(node: Node) -> list[Node]:
+    """Those that get a gradient. A custom Function's backward may return `None` for some."""
+    if is_function(node) and not node.is_tuple and node.requires_grad:
+        with suppress(Unfusable):
+            pairs = zip(node.operands, _trace_function(node, broadcast=False).grads, strict=True)
+            return [operand for operand, grad in pairs if grad is not None]
+    return node.operands
 
 
 def _of_function(node: Node) -> Pointwise:

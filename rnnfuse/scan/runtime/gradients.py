@@ -23,6 +23,7 @@ from torch import Tensor
 from rnnfuse.autograd import higher
 from rnnfuse.layer.tensors import describe
 from rnnfuse.scan.arguments import Arguments
+from rnnfuse.scan.compiler.pointwise import differentiated_operands
 from rnnfuse.scan.graph import VIEWS, Graph, Node, ancestry, closure
 from rnnfuse.torch_private import bare_apply, is_plain_mode
 
@@ -36,14 +37,19 @@ class Dependencies:
     def __init__(self, graph: Graph, multiplies_by_zeros: bool) -> None:
         self._graph, self._multiplies_by_zeros = graph, multiplies_by_zeros
         self._results = graph.next_states + graph.outputs
+        self._forward = self._in_one_step(lambda node: node.operands)
+        self._backward = self._in_one_step(differentiated_operands)
+        self.after = lru_cache(maxsize=256)(self._after)
+        self.leaves_work_unused = lru_cache(maxsize=16)(self._leaves_work_unused)
+
+    def _in_one_step(self, operands_of: Callable[[Node], list[Node]]) -> list[int]:
+        graph = self._graph
         sources = graph.states + graph.inputs + graph.draws + graph.externals
         masks = {node: node.is_differentiable << k for k, node in enumerate(sources)}
         for node in ancestry(self._results, masks):
-            operands = (masks[operand] for operand in node.operands)
+            operands = (masks[operand] for operand in operands_of(node))
             masks[node] = reduce(or_, operands, 0) if node.is_differentiable else 0
-        self._in_one_step = [masks[node] for node in self._results]
-        self.after = lru_cache(maxsize=256)(self._after)
-        self.leaves_work_unused = lru_cache(maxsize=16)(self._leaves_work_unused)
+        return [masks[node] for node in self._results]
 
     def read_settings(self) -> dict[str, object]:
         return {name: get() for name, get in self._graph.backward_settings.items()}
@@ -58,8 +64,8 @@ class Dependencies:
                     "the forward pass: change it before forward or after backward"
                 )
 
-    def _after(self, steps: int, has_lengths: bool) -> list[int]:
-        """For each final state and each output."""
+    def _after(self, steps: int, has_lengths: bool, backward: bool) -> list[int]:
+        """For each final state and each output. With `backward`, what its gradient reaches."""
         count = len(self._graph.states)
         states = tuple(node.is_differentiable << k for k, node in enumerate(self._graph.states))
         outputs, seen = [0] * len(self._graph.outputs), {states: 0}
@@ -68,7 +74,7 @@ class Dependencies:
                 reduce(
                     or_, (states[k] for k in range(count) if mask >> k & 1), mask >> count << count
                 )
-                for mask in self._in_one_step
+                for mask in (self._backward if backward else self._forward)
             ]
             outputs = list(map(or_, outputs, masks[count:]))
             states = tuple(map(or_, masks, states) if has_lengths else masks[:count])
@@ -78,14 +84,25 @@ class Dependencies:
         return [*states, *outputs]
 
     def _leaves_work_unused(self, used: int) -> bool:
-        """Whether the last step computes something that the `used` results do not need."""
+        """Whether some step computes something that the `used` results do not need."""
 
         def computed(roots: list[Node]) -> set[Node]:
-            nodes = closure(roots, lambda node: node.operands if node.requires_grad else ())
-            return {n for n in nodes if n.requires_grad and n.target and n.name not in VIEWS}
+            return set(closure(roots, lambda node: node.operands if node.requires_grad else ()))
 
-        wanted = [node for k, node in enumerate(self._results) if used >> k & 1]
-        return self._multiplies_by_zeros or computed(wanted) != computed(self._results)
+        # This includes what only a comparison or a `detach` reads.
+        nodes = ancestry(self._results)
+        work = {n for n in nodes if n.requires_grad and n.target and n.name not in VIEWS}
+
+        # From the last step back: a state is needed only if the following step needs it.
+        count, seen = len(self._graph.states), set()
+        while used not in seen:
+            seen.add(used)
+            places = [k for k in range(len(self._results)) if used >> k & 1]
+            if not work <= computed([self._results[k] for k in places]):
+                return True
+            read = reduce(or_, [self._backward[k] for k in places], 0)
+            used = used >> count << count | read % (1 << count)
+        return self._multiplies_by_zeros
 
 
 @dataclass
@@ -114,13 +131,14 @@ def differentiable(
     dependencies: Dependencies, given: Arguments, sources: Sources, fused: Run, stepwise: Run
 ) -> tuple[list[Tensor], list[Tensor]]:
     """What `fused` makes of the sources, with the gradients that `stepwise` would have."""
-    reach = dependencies.after(given.steps, given.lengths is not None)
+    depends_on = dependencies.after(given.steps, given.lengths is not None, False)
+    reach = dependencies.after(given.steps, given.lengths is not None, True)
     ends = list(accumulate(map(len, sources[:2])))
     call = _Call(dependencies, reach, stepwise, ends, dependencies.read_settings())
     tensors = [tensor for part in sources for tensor in part]
     final, outputs = fused(*call.split(_enter(call, *tensors)))
     learning = sum(tensor.requires_grad << k for k, tensor in enumerate(tensors))
-    pairs = zip(final + outputs, reach, strict=True)
+    pairs = zip(final + outputs, depends_on, strict=True)
     results = _leave(call, *[y if mask & learning else y.detach() for y, mask in pairs])
     return list(results[: len(final)]), list(results[len(final) :])
 
