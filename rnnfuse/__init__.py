@@ -4,6 +4,7 @@ from rnnfuse import functional, reference
 from rnnfuse.backends.selection import EagerLoopWarning, backend
 from rnnfuse.calls.explain import explain
 from rnnfuse.convert import NotConvertedWarning, accelerate, restore
+from rnnfuse.fuse import fuse
 from rnnfuse.layer import BackendUnavailable
 from rnnfuse.modules.lswm import LSWM, LSWMCell, LSWMLayer
 from rnnfuse.modules.standard import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
@@ -33,6 +34,7 @@ __all__ = [
     "enable",
     "explain",
     "functional",
+    "fuse",
     "quantize",
     "reference",
     "restore",

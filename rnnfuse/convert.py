@@ -48,7 +48,7 @@ def accelerate(model: Model) -> Model:
     A layer whose result might change is left alone, and named in a `NotConvertedWarning`.
     """
     left = convert_layers(model)
-    if not left and not any(isinstance(module, _OURS) for _, module in _modules(model)):
+    if not left and not has_our_layers(model):
         left["model"] = "it has no recurrent layer of torch.nn to convert"
     warn_left_alone("accelerate", left)
     return model
@@ -104,6 +104,10 @@ def restore(model: Model) -> Model:
             torch_private.renew_flat_weights(module)
     warn_left_alone("restore", left)
     return model
+
+
+def has_our_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, _OURS) for module in model.modules())
 
 
 def class_as_written(module: nn.Module) -> type:

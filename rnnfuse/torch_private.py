@@ -312,6 +312,12 @@ def side_effects() -> Iterator[SideEffect]:
         yield SideEffect("registers a hook, or calls a module that has one", [])
 
 
+def cancel_random_calls() -> None:
+    """In a Dynamo backend: or Python's random numbers would be drawn before the graph is run."""
+    calls = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output.random_calls
+    calls[:] = [(float, (), {})] * len(calls)
+
+
 def was_traced(container: object) -> bool:
     """In a Dynamo backend: whether the function has looked at this list or dictionary."""
     output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output

@@ -170,6 +170,7 @@ def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
     captured.methods = torch_private.traced_methods()
     assert _thread.judge is not None
     captured.refusal = _thread.judge()
+    torch_private.cancel_random_calls()  # such a step is refused, and the loop needs those numbers
 
     def hand_back(*arguments: Any) -> Sequence[Tensor]:
         if refusal := captured.refusal:  # raising also keeps Dynamo from replaying a side effect

@@ -1,0 +1,83 @@
+"""Gives a module a subclass whose methods run their loops fused.
+
+Setting methods on the instance would break pickling and `DataParallel`.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType, new_class
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from rnnfuse import convert
+from rnnfuse.fuse import functions
+from rnnfuse.fuse.source import NoSource
+
+_LIBRARIES = ("builtins", "torch", "rnnfuse", "typing", "abc")
+
+
+class _Subclass(NamedTuple):
+    fused: type | None  # `None` if the class has no loop
+    left: dict[str, str]  # the methods that were left alone, with the reasons
+
+
+def fuse_class(module: nn.Module) -> tuple[bool, dict[str, str]]:
+    """Returns whether the module has loops now, and why any methods were left alone."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False, {}
+    fused, left = _subclass(convert.class_as_written(module))
+    if fused and not isinstance(module, fused):
+        convert.set_class(module, fused)
+    return fused is not None, left
+
+
+@cache
+def _subclass(kind: type) -> _Subclass:
+    """Each base gets a subclass too, just before it in the MRO, for `super()` to find."""
+    if kind.__module__.partition(".")[0] in _LIBRARIES:
+        return _Subclass(None, {})
+    of_bases = [_subclass(base) for base in kind.__bases__]
+    left = {name: reason for base in of_bases for name, reason in base.left.items()}
+    members: dict[str, Any] = {}
+    for name, member in vars(kind).items():
+        try:
+            if (name == "__call__" or not name.startswith("__")) and (new := fused_member(member)):
+                members[name] = new
+        except NoSource as reason:
+            left[f"{kind.__name__}.{name}"] = str(reason)
+    bases = [base.fused for base in of_bases if base.fused]
+    if not (members or bases):
+        return _Subclass(None, left)
+
+    as_written: Any = kind.__reduce_ex__
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        constructor, arguments, *rest = as_written(self, protocol)
+        call = [kind if part is type(self) else part for part in (constructor, *arguments)]
+        return _new_fused, tuple(call), *rest
+
+    members |= {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"_class_as_written": kind, "__reduce_ex__": reduce, "__slots__": ()}
+    try:
+        fused = new_class(kind.__name__, (kind, *bases), {}, lambda body: body.update(members))
+    except Exception as error:  # in its metaclass, or its `__init_subclass__`
+        return _Subclass(None, left | {kind.__name__: f"it cannot be subclassed ({error})"})
+    return _Subclass(fused, left)
+
+
+def fused_member(member: Any) -> Any:
+    """For a function, a static method or a class method. `None` if it has no loop."""
+    if isinstance(member, (staticmethod, classmethod)):
+        function = fused_member(member.__func__)
+        return function and type(member)(function)
+    return functions.fused(member) if isinstance(member, FunctionType) else None
+
+
+def _new_fused(constructor: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
+    """Pickles name this function: a generated class cannot be imported."""
+    module = constructor(*arguments)
+    if fused := _subclass(convert.class_as_written(module)).fused:
+        module.__class__ = fused
+    return module

@@ -1,0 +1,131 @@
+"""What a loop carries from step to step, as the flat tuple of tensors that `scan` takes."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rnnfuse import torch_private
+from rnnfuse.fuse import traced
+from rnnfuse.fuse.plan import Plan
+from rnnfuse.fuse.scope import Scope, Unknown
+from rnnfuse.fuse.snapshot import Snapshot
+from rnnfuse.fuse.traced import Accumulated, Carrier, Nested, Overwritten, Rebound, Same, Slot
+from rnnfuse.scan.unfusable import Unfusable
+from rnnfuse.torch_private import SideEffect
+
+_USE_TENSORS = "Carry only tensors from step to step, or tuples, lists and dicts of them."
+
+
+class Unsettled(Unfusable):
+    """Another step in Python may remove the cause."""
+
+
+class State:
+    """`before` is a snapshot from one step earlier, if that step has run in Python."""
+
+    def __init__(
+        self, plan: Plan, scope: Scope, before: Snapshot | None, left_out: Collection[int] = ()
+    ) -> None:
+        """`left_out` are the numbers of the slots whose values no step needs from the last."""
+        self._plan, self._before = plan, before
+        self.tensors: list[Tensor] = []
+        self.kinds: list[type] = []  # of each tensor
+        self.owners: list[str | int] = []  # of each tensor: a variable's name, or a slot's number
+        self.has_lists = False  # or dictionaries, which each step makes anew
+        variables = []
+        for name in plan.carried:
+            old = before.variables[name] if before else Unknown
+            variables.append(self._layout(name, scope.variables.get(name, Unknown), old))
+        slots = []
+        self.in_slots: list[Any] = []
+        for number, change in enumerate(before.changes() if before else ()):
+            layout = None if number in left_out else self._layout(number, change.new, change.old)
+            slots.append(Slot(change.holder, change.key, layout))
+            self.in_slots.append(change.new)
+        containers = {
+            id(slot.holder): slot.holder for slot in slots if traced.is_container(slot.holder)
+        }
+        self.written = [k for k, kind in enumerate(self.kinds) if kind is not Rebound]  # in place
+        self.carrier = Carrier(
+            tuple(variables), tuple(slots), (*containers.values(),), (*self.kinds,)
+        )
+
+    def _layout(self, owner: str | int, value: Any, old: Any) -> Any:
+        if isinstance(value, Tensor):
+            self.kinds.append(self._kind(owner, value, old))
+            self.tensors.append(value)
+            self.owners.append(owner)
+            return self.kinds[-1]
+        is_equal = type(value) in (int, float, str) and type(old) is type(value) and old == value
+        if self._before and (value is old or is_equal):
+            return Same(value)
+        container = type(value)
+        is_tuple = container is tuple or (
+            tuple in container.__bases__ and hasattr(value, "_fields")
+        )
+        if not (is_tuple or (self._before and container in (list, dict))):
+            what = f"`{owner}`" if isinstance(owner, str) else "an attribute or an item"
+            problem = f"the loop changes {what}, which holds a Python {container.__name__}"
+            raise Unsettled(problem, _USE_TENSORS)
+        self.has_lists |= not is_tuple
+        keys = tuple(value) if container is dict else range(len(value))
+        is_alike = type(old) is container and len(old) == len(value)
+        is_alike = is_alike and (container is not dict or tuple(old) == keys)
+        parts = [self._layout(owner, value[key], old[key] if is_alike else Unknown) for key in keys]
+        return Nested(container, tuple(keys) if container is dict else (), tuple(parts))
+
+    def _kind(self, owner: str | int, tensor: Tensor, old: Any) -> type:
+        is_augmented = owner in self._plan.augmented
+        if self._before is None or not isinstance(old, Tensor):
+            if is_augmented:
+                raise Unsettled(f"the loop may change `{owner}` in place")
+            return Rebound
+        if not (self._before.was_written(old) or (is_augmented and old.is_inference())):
+            return Rebound
+        if tensor is old:
+            return Accumulated
+        # A view of the old tensor would go on changing it. `scan` refuses that write.
+        return Rebound if memory(tensor) == memory(old) else Overwritten
+
+    @property
+    def signature(self) -> object:
+        """Unless this has changed, a step that was refused would be refused again."""
+        tensors = [(t.shape, t.stride(), t.dtype, t.device) for t in self.tensors]
+        return tensors, self.kinds, self.owners, [slot.key for slot in self.carrier.slots]
+
+    def is_undone(self, effect: SideEffect) -> bool:
+        """Whether `traced.leave` puts back, or checks, all that this has changed."""
+        slots = [slot for slot in self.carrier.slots if id(slot.holder) == effect.target]
+        if slots:
+            is_container = traced.is_container(slots[0].holder)
+            return is_container or effect.attributes <= {slot.key for slot in slots}
+        containers = set(map(id, self.carrier.containers))
+        return any(
+            id(torch_private.buffer_bookkeeping(module)) == effect.target
+            and id(torch_private.buffers_of(module)) in containers
+            for module in (self._before.modules if self._before else ())
+        )
+
+    def store(self, final: Sequence[Tensor]) -> dict[str, Any]:
+        """Puts the last state into the slots, and returns the values of the variables."""
+        tensors = list(final)
+        for k in self.written:
+            if self.kinds[k] is Accumulated:
+                tensors[k] = self.tensors[k].copy_(final[k])
+        remaining = iter(tensors)
+        layouts = zip(self._plan.carried, self.carrier.variables, strict=True)
+        variables = {
+            name: traced.filled(layout, remaining)
+            for name, layout in layouts
+            if not isinstance(layout, Same)
+        }
+        for slot in self.carrier.slots:
+            if slot.layout is not None:
+                slot.set(traced.filled(slot.layout, remaining))
+        return variables
+
+
+def memory(tensor: Tensor) -> int:
+    """Equal for tensors that may overlap."""
+    return tensor.untyped_storage().data_ptr()
