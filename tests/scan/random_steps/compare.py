@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 import rnnfuse
-from rnnfuse.scan.runtime import check, dispatch
+from rnnfuse.scan.runtime import build, check, dispatch
 from rnnfuse.scan.unfusable import REPORT_IT
 from tests.scan.random_steps.calls import calls_of, tensors_of
 from tests.scan.random_steps.rounding import OtherRounding
@@ -44,7 +44,7 @@ def run_step(seed, calls, report):
     step = write(seed)
     scope, seen = _defined(step), set()
     for call in calls_of(step, calls):
-        with _watching() as (passes, refusals):
+        with _watching(prefers_nests=seed % 4 == 2) as (passes, refusals):
             actual = _outcome(rnnfuse.scan, step, call, scope)
         faults = [message for message in refusals if REPORT_IT in message]
         problem = faults[0] if faults else _difference(actual, step, call, scope)
@@ -80,9 +80,12 @@ def _described(step, call, problem):
 
 
 @contextmanager
-def _watching():
+def _watching(prefers_nests):
     """Yields the passes of kernels, but for a first-use check's, and the warnings of a loop."""
     refusals = []
+
+    def is_like_a_cell(graph, original=build._is_like_a_cell):
+        return not prefers_nests and original(graph)
 
     def unrecorded(*arguments, check=check.check):
         count = len(passes)
@@ -94,6 +97,7 @@ def _watching():
     with (
         watching_kernels() as passes,
         mock.patch.object(check, "check", unrecorded),
+        mock.patch.object(build, "_is_like_a_cell", is_like_a_cell),
         mock.patch.object(dispatch, "_gains", return_value=True),
         warnings.catch_warnings(record=True) as caught,
     ):
