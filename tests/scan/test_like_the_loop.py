@@ -501,3 +501,9 @@ def test_a_weight_for_which_a_backward_returns_none():
         lambda h, x: (Shifted.apply(h, shift) + x, h), torch.ones(2, 4), torch.ones(6, 2, 4)
     )
     assert grads(final, shift) == (None,)
+
+
+@pytest.mark.parametrize("peak", [lambda h: h.amax(1, True), lambda h: h.min(1, True).values])
+def test_the_gradient_of_an_infinite_maximum(peak):
+    h, xs = torch.tensor([[1, torch.inf], [-torch.inf, 2]], requires_grad=True), leaf(6, 2, 2)
+    same(lambda scan: grads(scan(lambda h, x: (peak(h) + x, h), h, xs)[0], h, xs))

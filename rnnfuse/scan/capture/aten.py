@@ -123,6 +123,8 @@ class _Converter:
             return self._node("getitem", target, args, {}, example)
         if target is markers.stop_gradient():
             return self._node("detach", aten.detach.default, args, {}, example)
+        if target is markers.gradient_only():
+            return self._node("gradient_only", _gradient_only, args, {}, example)
         if target is markers.opaque():
             return self._custom_function(args[1], self._functions[args[0]], example)
 
@@ -257,6 +259,20 @@ def _assigns_by_mask(into: Node, indices: Any, values: Node, accumulate: bool = 
     mask, *others = indices
     whole = mask is not None and mask.dtype == torch.bool and mask.shape == into.shape
     return whole and not (others or accumulate or values.shape)
+
+
+class _GradientOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return torch.zeros_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _gradient_only(x: Tensor) -> Tensor:
+    return _GradientOnly.apply(x)
 
 
 def _filled_copy(method: str, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:

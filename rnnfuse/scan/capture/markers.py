@@ -1,7 +1,8 @@
 """What has to survive AOTAutograd's trace, which sees only ATen operators, below autograd.
 
-Two operators stand for what autograd treats specially: a gradient that stops, and a custom
-Function. They exist only on fake tensors. An annotation keeps each operator's line of source.
+Three operators stand for what autograd treats specially: a value without its gradient, a gradient
+without its value, and a custom Function. They exist only on fake tensors. An annotation keeps each
+operator's line of source.
 """
 
 from collections.abc import Iterator
@@ -20,8 +21,10 @@ from rnnfuse.scan.unfusable import Origin, Unfusable
 def _library() -> torch.library.Library:
     library = torch.library.Library("rnnfuse_capture", "DEF")
     library.define("stop_gradient(Tensor x) -> Tensor")
+    library.define("gradient_only(Tensor x) -> Tensor")
     library.define("opaque(int key, Tensor[] operands, Tensor[] like) -> Tensor[]")
     library.impl("stop_gradient", torch.empty_like, "Meta")
+    library.impl("gradient_only", torch.empty_like, "Meta")
     library.impl("opaque", lambda key, operands, like: list(map(torch.empty_like, like)), "Meta")
     return library
 
@@ -30,6 +33,12 @@ def stop_gradient() -> Any:
     """The operator for a copy of a tensor through which no gradient passes."""
     _library()
     return torch.ops.rnnfuse_capture.stop_gradient.default
+
+
+def gradient_only() -> Any:
+    """The operator for `x - x.detach()`, which is zero also where `x` is infinite."""
+    _library()
+    return torch.ops.rnnfuse_capture.gradient_only.default
 
 
 def opaque() -> Any:

@@ -27,7 +27,7 @@ from rnnfuse.scan.unfusable import Unfusable
 _UNTAGGED = (
     *("detach", "_to_copy", "masked_fill", "where", "threshold", "hardtanh", "leaky_relu", "elu"),
     *("celu", "gelu", "softplus", "hardsigmoid", "hardswish", "hardshrink", "softshrink", "mish"),
-    *("_prelu_kernel", "custom_function"),
+    *("_prelu_kernel", "custom_function", "gradient_only"),
 )
 _SAME = ("clone", "alias", "detach", "expand", "_to_copy", "reshape")
 _FILLED = {"zeros": 0, "ones": 1, "zero": 0, "empty": 0}

@@ -194,7 +194,7 @@ def _amax(x: Tensor, dim: Dims = None, keepdim: bool = False, first_only: bool =
     if first_only:
         places = torch.arange(x.shape[dim[0]], dtype=exact_type(x), device=x.device)
         chosen = along(places, dim[0], x) == first_maximum(x, dim[0])
-    zeros = torch.where(chosen & (x.abs() < math.inf), x - detached(x), 0)
+    zeros = torch.where(chosen, markers.gradient_only()(x), 0)
     result = peak + zeros.sum(dim, True) / chosen.to(exact_type(x)).sum(dim, True).to(x.dtype)
     return result if keepdim else result.squeeze(dim)
 

@@ -23,6 +23,8 @@ from tests.watching import watching_kernels
 _TOLERANCE = 100  # in rounding errors
 _ROUNDINGS = 8  # other ways to round, which show how far the loop's own results can move
 _SENSITIVITY = 4  # times that distance
+# By seed: whether a gated cell or loop nests are tried first. `None` leaves that to `scan`.
+_IS_CELL = True, None, False, None
 
 
 @dataclass
@@ -44,7 +46,7 @@ def run_step(seed, calls, report):
     step = write(seed)
     scope, seen = _defined(step), set()
     for call in calls_of(step, calls):
-        with _watching(prefers_nests=seed % 4 == 2) as (passes, refusals):
+        with _watching(is_cell=_IS_CELL[seed % 4]) as (passes, refusals):
             actual = _outcome(rnnfuse.scan, step, call, scope)
         faults = [message for message in refusals if REPORT_IT in message]
         problem = faults[0] if faults else _difference(actual, step, call, scope)
@@ -80,12 +82,12 @@ def _described(step, call, problem):
 
 
 @contextmanager
-def _watching(prefers_nests):
+def _watching(is_cell):
     """Yields the passes of kernels, but for a first-use check's, and the warnings of a loop."""
     refusals = []
 
     def is_like_a_cell(graph, original=build._is_like_a_cell):
-        return not prefers_nests and original(graph)
+        return original(graph) if is_cell is None else is_cell
 
     def unrecorded(*arguments, check=check.check):
         count = len(passes)
