@@ -507,3 +507,20 @@ def test_a_weight_for_which_a_backward_returns_none():
 def test_the_gradient_of_an_infinite_maximum(peak):
     h, xs = torch.tensor([[1, torch.inf], [-torch.inf, 2]], requires_grad=True), leaf(6, 2, 2)
     same(lambda scan: grads(scan(lambda h, x: (peak(h) + x, h), h, xs)[0], h, xs))
+
+
+@as_loop
+@pytest.mark.parametrize(
+    ("step", "state"),
+    [
+        (lambda h, x: (h + x + h[:, :0].sum(1, keepdim=True), h), torch.ones(2, 4)),
+        (lambda h, x: (h + x, h[:, :0]), torch.ones(2, 4)),
+        (lambda h, x: (h + (h == 300), h), torch.full((2, 4), 44, dtype=torch.uint8)),
+        (lambda h, x: (x, ()), torch.ones(2, 4)),
+    ],
+    ids=["an empty sum", "an empty output", "a number that wraps", "no work"],
+)
+def test_degenerate_steps(step, state):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*fault in rnnfuse")
+        same(lambda scan: scan(step, state, torch.randn(6, 2, 4)))

@@ -137,7 +137,7 @@ class CapturedStep:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """One step, as PyTorch runs the captured graph: the next states and the outputs."""
         tensors = {"states": states, "inputs": inputs, "arguments": arguments}
-        tensors["outputs"] = self.module(*_taken(self._places, tensors))
+        tensors["outputs"] = self.module.forward(*_taken(self._places, tensors))
         return _taken(self._next_states, tensors), _taken(self._results, tensors)
 
     # Tracing.

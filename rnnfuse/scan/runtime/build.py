@@ -70,7 +70,7 @@ def _cheaper(graph: Graph, narrowest: int, backend: str, batch: int, has_lengths
 
     def share_of_loop(program: Program) -> float:
         ours, loops = program.costs(batch, torch.is_grad_enabled())
-        return ours.seconds_per_step / loops.seconds_per_step
+        return ours.seconds_per_step / max(loops.seconds_per_step, 1e-9)  # it may do nothing
 
     _require_state(graph, has_lengths)
     is_cell_first = backend != "cpu" or _is_like_a_cell(graph)

@@ -39,7 +39,8 @@ def lower(node: Node, operands: Sequence[Op], ops: Ops) -> Op:
     kwargs = dict(zip(node.kwargs, values, strict=True))
     operator = _operators(ops).get(node.name)
     has_floats = node.name != "_to_copy" and any(o.dtype.is_floating_point for o in node.operands)
-    result = NotImplemented if has_floats or not operator else operator(*args, **kwargs)
+    is_taken = not (has_floats or _wraps_a_number(node))
+    result = operator(*args, **kwargs) if operator and is_taken else NotImplemented
     if result is NotImplemented:
         raise node.refusal("has no fused form for integers")
     if node.dtype == torch.bool:
@@ -49,6 +50,13 @@ def lower(node: Node, operands: Sequence[Op], ops: Ops) -> Op:
         limits = torch.iinfo(node.dtype)
         return ops.value("int_wrap", (result, ops.integer(limits.min), ops.integer(limits.max)))
     return result
+
+
+def _wraps_a_number(node: Node) -> bool:
+    """PyTorch converts a number to its tensor's type first, so that a byte of 44 equals 300."""
+    numbers = [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, int)]
+    ranges = [torch.iinfo(operand.dtype) for operand in node.operands if is_integer(operand)]
+    return any(not each.min <= number <= each.max for each in ranges for number in numbers)
 
 
 def _operators(ops: Ops) -> dict[str, Callable[..., Any]]:

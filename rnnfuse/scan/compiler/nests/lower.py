@@ -69,6 +69,8 @@ class Lowering:
         return variable
 
     def _lower(self, node: Node, wanted: Pattern | None) -> Lowered:
+        if not node.shape.numel():
+            raise node.refusal("is empty")
         if wanted is None:
             return self._compute(node, None)
         is_elementwise = node.varies and pointwise.is_pointwise(node) and node.is_differentiable

@@ -82,7 +82,7 @@ class Plan:
         self._tape, self.active = lowering.tape, _active(graph) if has_lengths else None
         # In order, so that the recursion stays shallow.
         for node in ancestry([*graph.next_states, *returned]):
-            if node.varies == Varies.WITH_STATE and not node.is_tuple:
+            if node.varies == Varies.WITH_STATE and not node.is_tuple and node.shape.numel():
                 lowering.lowered(node)
 
         self.states = [self._slot(node, varies=False) for node in graph.states]
