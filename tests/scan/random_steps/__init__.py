@@ -3,6 +3,7 @@
     templates   the lines that a step is made of
     writer      puts them together as Python source
     calls       draws the tensors and options of a call
+    choices     varies the kernels, tiles and threads that `scan` takes
     compare     runs a call both ways, and says how they differ
     rounding    shows how much of a difference is only rounding
 

@@ -52,7 +52,7 @@ def calls_of(step, count):
         call = Call(
             seed=step.seed * 1000 + number,
             batch=batch,
-            steps=draw.choice([6, 6, 7, 9, max(batch, 6)]),
+            steps=70 if draw.random() < 0.02 else draw.choice([6, 6, 7, 9, max(batch, 6)]),
             values=draw.choices(list(_VALUES), list(_VALUES.values()))[0],
             rate=0.25 if number < count // 2 else 0.6,
             reverse=draw.random() < 0.3,

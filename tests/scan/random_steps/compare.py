@@ -13,9 +13,10 @@ from unittest import mock
 import torch
 
 import rnnfuse
-from rnnfuse.scan.runtime import build, check, dispatch
+from rnnfuse.scan.runtime import check
 from rnnfuse.scan.unfusable import REPORT_IT
 from tests.scan.random_steps.calls import calls_of, tensors_of
+from tests.scan.random_steps.choices import overruled
 from tests.scan.random_steps.rounding import OtherRounding
 from tests.scan.random_steps.writer import write
 from tests.watching import watching_kernels
@@ -23,8 +24,6 @@ from tests.watching import watching_kernels
 _TOLERANCE = 100  # in rounding errors
 _ROUNDINGS = 8  # other ways to round, which show how far the loop's own results can move
 _SENSITIVITY = 4  # times that distance
-# By seed: whether a gated cell or loop nests are tried first. `None` leaves that to `scan`.
-_IS_CELL = True, None, False, None
 
 
 @dataclass
@@ -46,7 +45,7 @@ def run_step(seed, calls, report):
     step = write(seed)
     scope, seen = _defined(step), set()
     for call in calls_of(step, calls):
-        with _watching(is_cell=_IS_CELL[seed % 4]) as (passes, refusals):
+        with overruled(seed), _watching() as (passes, refusals):
             actual = _outcome(rnnfuse.scan, step, call, scope)
         faults = [message for message in refusals if REPORT_IT in message]
         problem = faults[0] if faults else _difference(actual, step, call, scope)
@@ -82,12 +81,9 @@ def _described(step, call, problem):
 
 
 @contextmanager
-def _watching(is_cell):
+def _watching():
     """Yields the passes of kernels, but for a first-use check's, and the warnings of a loop."""
     refusals = []
-
-    def is_like_a_cell(graph, original=build._is_like_a_cell):
-        return original(graph) if is_cell is None else is_cell
 
     def unrecorded(*arguments, check=check.check):
         count = len(passes)
@@ -99,8 +95,6 @@ def _watching(is_cell):
     with (
         watching_kernels() as passes,
         mock.patch.object(check, "check", unrecorded),
-        mock.patch.object(build, "_is_like_a_cell", is_like_a_cell),
-        mock.patch.object(dispatch, "_gains", return_value=True),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", rnnfuse.EagerLoopWarning)

@@ -423,6 +423,9 @@ _INDICES = """
     {a} + ({a} > -1).all({d}, keepdim=True)
     {T:} + ({I:width} * 7 - 9) // 2 % 5
     {T:} * ({I:width} == {I:width})
+    {T:} + ({I:width}.to(torch.int8) * 77 - 100 > 44) + ({I:width}.byte() - 2) / 256
+    {T:} + (({I:width} + 2**40) * 3 % 7).clamp(1, 5)
+    {a} + {a}[..., 1:].sum(-1, keepdim=True) / {last}
     {a} % 0.75
     torch.atan2({a}, {b}.abs() + 0.5)
 """
