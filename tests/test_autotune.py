@@ -196,7 +196,7 @@ def failing(monkeypatch, step, name, error):
     monkeypatch.setattr(worker.ThreadWorker, "run", run_or_die)
 
 
-@pytest.mark.parametrize("step", ["check", "time"])
+@pytest.mark.parametrize("step", ["launch", "time"])
 @pytest.mark.parametrize("error", [worker.Hung("no answer"), worker.Crashed("Aborted")], ids=repr)
 def test_a_hang_or_a_crash_rules_out_the_tier_for_every_layer(
     bench, infer, monkeypatch, step, error
@@ -215,7 +215,7 @@ def test_a_hang_or_a_crash_rules_out_the_tier_for_every_layer(
 def test_a_tier_that_faults_is_dropped_from_plans_that_had_chosen_it(bench, infer, monkeypatch):
     bench.offer(Planted("x/bad", line(0, 0)), Planted("x/good"))
     assert infer() == "x/bad"
-    failing(monkeypatch, "check", "x/bad", worker.Hung("no answer"))
+    failing(monkeypatch, "launch", "x/bad", worker.Hung("no answer"))
     with pytest.warns(KernelRejectedWarning):
         infer(hidden=5)
     bench.restart()
@@ -227,6 +227,29 @@ def test_a_compiler_that_hangs_costs_one_kernel_and_not_its_tier(bench, infer, m
     failing(monkeypatch, "compile", "x/tier 0", worker.Hung("no answer"))
     with pytest.warns(KernelRejectedWarning, match="its compiler hung"):
         assert infer() == "x/tier 1"
+
+
+def test_a_slow_reference_is_not_remembered_as_a_hang(bench, infer, monkeypatch):
+    class TimeLimit(BaseException):
+        pass
+
+    bench.offer(Planted("x/tier 0"))
+    with monkeypatch.context() as patch:
+        patch.setattr(accuracy.gate, "run_eager", mock.Mock(side_effect=TimeLimit))
+        run = worker.ThreadWorker.run
+
+        def run_or_time_out(self, task):
+            try:
+                return run(self, task)
+            except TimeLimit:
+                raise worker.Hung("no answer") from None
+
+        patch.setattr(worker.ThreadWorker, "run", run_or_time_out)
+        warns = pytest.warns(KernelRejectedWarning, match="its reference hung")
+        with warns, pytest.raises(BackendUnavailable):
+            infer()
+    bench.restart()
+    assert infer() == "x/tier 0"
 
 
 def test_compiling_launches_nothing(bench):

@@ -79,7 +79,9 @@ def kernel_names(workloads: Sequence[Workload]) -> list[list[str]]:
 def prepare(workload: Workload, name: str) -> None:
     """Compiles a kernel into the cache, and raises unless it is right."""
     for training in (False, True):
-        Benchmark(config_for(workload, training), workload.batch, workload.steps).check(name)
+        benchmark = Benchmark(config_for(workload, training), workload.batch, workload.steps)
+        benchmark.launch(name)
+        benchmark.check_results()
 
 
 def measure_call(workload: Workload) -> list[rows.Row]:

@@ -26,8 +26,11 @@ class Gate:
 
     def check(self, backend: Backend) -> float:
         """Raises `AccuracyError`, or returns the largest share of an error bound used."""
-        layer = self._layer
-        actual, eager = self._outcomes(backend), self._eager
+        return self.compare(self.outcomes(backend))
+
+    def compare(self, actual: Named) -> float:
+        """The half of `check` that runs the reference, and no kernel."""
+        layer, eager = self._layer, self._eager
         if layer.cell.generated:  # a user's step may be undefined on these numbers
             exact = self._eager(torch.float64, unchanged, False)
             finite = {name: value.isfinite() for name, value in exact.items()}
@@ -44,7 +47,7 @@ class Gate:
 
         return hold(actual, eager, layer.x.dtype, layer.tf32, self._room)
 
-    def _outcomes(self, backend: Backend) -> Named:
+    def outcomes(self, backend: Backend) -> Named:
         layer, grads = moved(self._layer, self._grads, self._device)
         results, tape = backend.forward(layer, grads is not None)
         named = name_all(layer, results, grads and backend.backward(layer, tape, grads, Needs()))

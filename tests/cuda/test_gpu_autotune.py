@@ -125,7 +125,7 @@ def test_a_fault_or_a_hang_costs_one_warning_and_its_tier(monkeypatch, planted):
         run = child.run
 
         def run_impatiently(task):  # only the step that will hang
-            will_hang = planted == "HANG" and "'check', 'cuda/block" in repr(task)
+            will_hang = planted == "HANG" and "'launch', 'cuda/block" in repr(task)
             child._seconds = 3 if will_hang else seconds
             return run(task)
 

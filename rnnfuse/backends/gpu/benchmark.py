@@ -9,7 +9,7 @@ from time import perf_counter
 import torch
 
 from rnnfuse.accuracy import Case, Gate
-from rnnfuse.accuracy.outcomes import map_floats, moved, run_eager
+from rnnfuse.accuracy.outcomes import Named, map_floats, moved, run_eager
 from rnnfuse.backends import cuda
 from rnnfuse.backends.gpu import plan
 from rnnfuse.backends.gpu.plan import Config, Options, Timing, Timings
@@ -40,6 +40,7 @@ class Benchmark:
         self.lengths = timed_lengths(self._size * config.problem.hidden, steps)
         self._gpu = _identity(self.device)
         self._drawn: list[Parameters] = []  # the parameters, which all its layers share
+        self._outcomes: list[Named] = []  # of the kernel that was launched last
 
     def open(self) -> None:
         """Raises unless this process can use the GPU, before any kernel can be blamed for that."""
@@ -62,13 +63,17 @@ class Benchmark:
         """Launches none of the kernel, so that a slow compiler is not taken for a hang."""
         self._call(_NotLaunched(self._kernels[name]), self._layer(steps=2, batch=1)[0])()
 
-    def check(self, name: str) -> None:
-        """Raises `AccuracyError` if the kernel is wrong."""
-        for gate in self._gates:
-            gate.check(KernelBackend(self._kernels[name]))
+    def launch(self, name: str) -> None:
+        """Runs the kernel, and keeps its results for `check_results`."""
+        self._outcomes = [gate.outcomes(KernelBackend(self._kernels[name])) for gate in self._gates]
         # The reference is too slow for the whole batch, but a fault that needs it must show here.
         self._call(self._kernels[name], self._layer(steps=2, batch=self._size)[0])()
         self.wait()
+
+    def check_results(self) -> None:
+        """Raises `AccuracyError`. It launches no kernel, so a slow reference is no hung kernel."""
+        for gate, outcomes in zip(self._gates, self._outcomes, strict=True):
+            gate.compare(outcomes)
 
     def time(self, name: str) -> Timings:
         timings = []

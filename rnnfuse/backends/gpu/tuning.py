@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 Task = Callable[[Benchmark], Result]
 # Times a whole call of so many steps: on the kernels that a plan chooses, or else on the baseline.
 CallTimer = Callable[[Plan | None, int, Benchmark], Timing]
+_Running = Literal["compiler", "kernel", "reference"]
 
 # Plain RuntimeErrors of cuBLAS, Triton, the CPU's allocator and `torch.cuda.set_sync_debug_mode`.
 _NOT_THE_KERNELS = (
@@ -99,8 +100,9 @@ class Tuning:
 
     def _check(self, name: str) -> None:
         if name not in self.plan.passed:
-            self._try(name, methodcaller("compile", name), launches=False)
-            self._try(name, methodcaller("check", name))
+            self._try(name, methodcaller("compile", name), running="compiler")
+            self._try(name, methodcaller("launch", name))
+            self._try(name, methodcaller("check_results"), running="reference")
             self.plan.passed.append(name)
 
     def _run(self, task: Task[Result]) -> Result:
@@ -110,8 +112,8 @@ class Tuning:
             raise WorkerError(outcome.reason)
         return outcome
 
-    def _try(self, name: str, task: Task[Result], launches: bool = True) -> Result:
-        """For a task that the kernel `name` answers for."""
+    def _try(self, name: str, task: Task[Result], running: _Running = "kernel") -> Result:
+        """For a task that the kernel `name` answers for. Only its own hang rules out its tier."""
         worker = self._started()
         outcome: Result | _Failure
         try:
@@ -119,10 +121,10 @@ class Tuning:
         except (Hung, Crashed) as error:
             self.close()
             verb = "hung" if isinstance(error, Hung) else "crashed"
-            if launches:
+            if running == "kernel":
                 outcome = _Failure("tier", f"it {verb}: {error}")
             else:
-                outcome = _Failure("kernel", f"its compiler {verb}: {error}")
+                outcome = _Failure("kernel", f"its {running} {verb}: {error}")
         if not isinstance(outcome, _Failure):
             return outcome
         if outcome.blames == "machine":
