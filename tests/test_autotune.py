@@ -137,6 +137,9 @@ def test_a_kernel_that_does_not_compile_is_left_out(bench, infer):
     [
         torch.OutOfMemoryError(),
         RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"),
+        CompilationError("step: NVRTC_ERROR_OUT_OF_MEMORY"),
+        RuntimeError("CUDA error: uncorrectable ECC error encountered"),
+        RuntimeError("can't start new thread"),
         OSError("No space left on device"),
     ],
     ids=repr,

@@ -23,12 +23,15 @@ Task = Callable[[Benchmark], Result]
 CallTimer = Callable[[Plan | None, int, Benchmark], Timing]
 _Running = Literal["compiler", "kernel", "reference"]
 
-# Plain RuntimeErrors of cuBLAS, Triton, the CPU's allocator and `torch.cuda.set_sync_debug_mode`.
+# Words of plain RuntimeErrors, in lower case.
 _NOT_THE_KERNELS = (
-    "ALLOC_FAILED",
-    "out of memory",
-    "can't allocate memory",
-    "synchronizing CUDA operation",
+    "alloc_failed",  # cuBLAS
+    "out of memory",  # Triton
+    "out_of_memory",  # NVRTC
+    "can't allocate memory",  # the CPU's allocator
+    "can't start new thread",
+    "uncorrectable",  # ECC and NVLink errors, of one GPU and not of its whole model
+    "synchronizing cuda operation",  # `torch.cuda.set_sync_debug_mode`
 )
 
 
@@ -170,4 +173,4 @@ def _guarded(task: Task[Result], benchmark: Benchmark) -> Result | _Failure:
 def _blames_machine(error: Exception) -> bool:
     """Such as a lack of memory or a full disk, which another process may not meet."""
     by_type = isinstance(error, torch.OutOfMemoryError | MemoryError | OSError)
-    return by_type or any(words in str(error) for words in _NOT_THE_KERNELS)
+    return by_type or any(words in str(error).lower() for words in _NOT_THE_KERNELS)
