@@ -4,12 +4,12 @@ from unittest import mock
 
 from rnnfuse.backends.cpu import CpuKernels
 from rnnfuse.backends.gpu.sequence import ScriptedLayer
-from rnnfuse.scan.runtime.nest_kernel import PreparedNests
+from rnnfuse.scan.runtime.nest_kernel import PreparedPlan
 
 # The classes that launch kernels, and the backend that an instance belongs to.
 LAUNCHERS = {
     CpuKernels: lambda _: "cpu",
-    PreparedNests: lambda _: "cpu",
+    PreparedPlan: lambda prepared: prepared.backend,
     ScriptedLayer: lambda layer: layer.kernel.name.split("/")[0],
 }
 

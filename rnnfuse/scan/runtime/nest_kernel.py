@@ -1,9 +1,10 @@
 """The part of a step that runs as loop nests: which plan and tiling it takes, and its launch."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from rnnfuse.scan.compiler.nests import cpp_kernel
 from rnnfuse.scan.compiler.nests.axes import Axis
 from rnnfuse.scan.compiler.nests.choice import Sizes, best_plan, best_tiling, estimate, interval
 from rnnfuse.scan.compiler.nests.layout import Tiling
-from rnnfuse.scan.compiler.nests.plan import Backward, Slot
+from rnnfuse.scan.compiler.nests.passes import Source
+from rnnfuse.scan.compiler.nests.plan import Backward, Plan, Slot
 from rnnfuse.scan.graph import Graph, Node
 from rnnfuse.scan.runtime.kernel import Computed, Description, NeedsLoop, Settings
 from rnnfuse.torch_private import any_requires_grad, bare_apply
@@ -26,29 +28,22 @@ _WORTH_COMPILING = 1.5  # how much faster another tiling must be than one that i
 _WORTH_A_THREAD = 2e-5  # seconds of work
 
 
-class NestKernel:
+class PlannedKernel:
+    """What loop nests are to a `Program`, on any device."""
+
     reads_results = False
     works_in_place = False
 
-    def __init__(self, graph: Graph, narrowest: int, batch: int, has_lengths: bool) -> None:
-        self.graph, self.isa = graph, selection.get("cpu").isa  # type: ignore[attr-defined]
-        self.plan, self.dtype = best_plan(graph, narrowest, has_lengths, self._sizes(batch))
-        plan = self.plan
+    def __init__(self, graph: Graph, plan: Plan, dtype: torch.dtype) -> None:
+        self.graph, self.plan, self.dtype, self.device = graph, plan, dtype, graph.states[0].device
         self.operands = [slot.node for slot in plan.operands if slot.node is not plan.active]
         self.returned = [slot.node for slot in plan.outputs]
         self.batch_first = set(self.returned)
         moved = [slot.node for slot in plan.operands + plan.outputs if slot.varies]
         self.values_per_step = sum(node.shape.numel() for node in moved) // graph.batch + 1
-        self._tilings: list[Tiling] = []
-        self.compiled = cache(self._compile)
 
-    def _sizes(self, batch: int) -> Sizes:
-        return Sizes(batch, torch.get_num_threads(), _cpu.vector_bytes[self.isa])
-
-    def cost(self, estimator: Estimator) -> Cost:
-        sizes = self._sizes(estimator.batch)._replace(threads=1)
-        tiling = best_tiling(self.plan, self.dtype, sizes)
-        seconds = estimate(self.plan, tiling, sizes)
+    def _cost(self, estimator: Estimator, seconds: float) -> Cost:
+        """From the `seconds` of one step of inference."""
         if not estimator.training:
             return Cost(seconds_per_step=seconds)
         # Backward computes each step again, and once more if not every state is saved.
@@ -59,6 +54,24 @@ class NestKernel:
 
     def operands_that_vary(self) -> list[Node]:
         return [node for node in self.operands if node.varies]
+
+
+class NestKernel(PlannedKernel):
+    """In C++, on a CPU."""
+
+    def __init__(self, graph: Graph, narrowest: int, batch: int, has_lengths: bool) -> None:
+        self.isa = selection.get("cpu").isa  # type: ignore[attr-defined]
+        super().__init__(graph, *best_plan(graph, narrowest, has_lengths, self._sizes(batch)))
+        self._tilings: list[Tiling] = []
+        self.compiled = cache(self._compile)
+
+    def _sizes(self, batch: int) -> Sizes:
+        return Sizes(batch, torch.get_num_threads(), _cpu.vector_bytes[self.isa])
+
+    def cost(self, estimator: Estimator) -> Cost:
+        sizes = self._sizes(estimator.batch)._replace(threads=1)
+        tiling = best_tiling(self.plan, self.dtype, sizes)
+        return self._cost(estimator, estimate(self.plan, tiling, sizes))
 
     def prepare(self, settings: Settings) -> "PreparedNests":
         """A new batch size keeps a tiling that is compiled, unless another is far better."""
@@ -83,20 +96,32 @@ class NestKernel:
 
 class _Compiled(NamedTuple):
     address: int  # of its passes
-    source: cpp_kernel.Source
+    source: Source
     backward: Backward | None
+
+
+class _CompiledPasses(Protocol):
+    @property
+    def source(self) -> Source: ...
+
+    @property
+    def backward(self) -> Backward | None: ...
+
+
+Compiled = TypeVar("Compiled", bound=_CompiledPasses)
 
 
 class _Layout:
     """Between a tensor of the step and its `Slot`. Usually that takes no copy."""
 
-    def __init__(self, slot: Slot, batch: int, dtype: torch.dtype) -> None:
+    def __init__(self, slot: Slot, batch: int, dtype: torch.dtype, device: torch.device) -> None:
         def size(factor: Axis | int) -> int:
             return factor if isinstance(factor, int) else batch if factor.is_batch else factor.size
 
         time, places = [-1] * slot.varies, range(len(slot.factors))
         order = sorted(places, key=lambda k: [*slot.outer, slot.factors[k]].index(slot.factors[k]))
         self.slot, self.dtype = slot, torch.int64 if slot.is_integer else dtype
+        self._device = device
         self.shape = [math.prod(map(size, factors)) for factors in slot.pattern]
         self._is_in_order = order == list(places)
         self._factored = time + [size(factor) for factor in slot.factors]
@@ -105,13 +130,17 @@ class _Layout:
     def given(self, tensor: Tensor) -> Tensor:
         if not self._is_in_order:
             tensor = tensor.reshape(self._factored).permute(self._order)
-        return (tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)).contiguous()
+        if tensor.dtype != self.dtype or tensor.device != self._device:  # a scalar may be a CPU's
+            tensor = tensor.to(self._device, self.dtype)
+        return tensor.contiguous()
 
     def empty(self, steps: int) -> Tensor:
         shape = self.shape
         if not self._is_in_order:
             shape = [self._factored[k] for k in self._order[self.slot.varies :]]
-        return torch.empty([steps] * self.slot.varies + shape, dtype=self.dtype, device="cpu")
+        return torch.empty(
+            [steps] * self.slot.varies + shape, dtype=self.dtype, device=self._device
+        )
 
     def result(self, tensor: Tensor) -> Tensor:
         if not self._is_in_order:
@@ -120,21 +149,22 @@ class _Layout:
         return tensor if tensor.dtype == self.slot.node.dtype else tensor.to(self.slot.node.dtype)
 
 
-class PreparedNests:
-    is_bounded = False
+class PreparedPlan(ABC, Generic[Compiled]):
+    """The tensors of both passes, for one batch size. A subclass compiles and launches them."""
 
-    def __init__(
-        self, kernel: NestKernel, tiling: Tiling, settings: Settings, seconds: float
-    ) -> None:
+    is_bounded = False
+    backend: str
+
+    def __init__(self, kernel: PlannedKernel, tile_size: int, settings: Settings) -> None:
         plan, batch = kernel.plan, settings.batch
-        self._kernel, self._plan, self._tiling, self._settings = kernel, plan, tiling, settings
-        self._seconds_per_step, self._interval = seconds, interval(plan, settings.recompute)
+        self._plan, self._settings, self.device = plan, settings, kernel.device
+        self._interval = interval(plan, settings.recompute)
         self.operands, self.states, self.outputs = (
-            [_Layout(slot, batch, kernel.dtype) for slot in slots]
+            [_Layout(slot, batch, kernel.dtype, kernel.device) for slot in slots]
             for slots in (plan.operands, plan.states, plan.outputs)
         )
         self._sizes = [batch if axis.is_batch else axis.size for axis in plan.axes] or [1]
-        self._tiles = -(-self._sizes[-1] // tiling.size)
+        self._tiles = -(-self._sizes[-1] // tile_size)
         self._tasks = math.prod(self._sizes[:-1]) * self._tiles
 
     def __call__(self, given: Arguments, known: dict[Node, Any], fills: bool) -> Computed:
@@ -145,7 +175,7 @@ class PreparedNests:
         wanted = None
         if torch.is_grad_enabled():
             wanted = tuple(tensor.requires_grad for tensor in tensors[: len(self.operands)])
-        compiled = self._kernel.compiled(self._tiling, wanted, self._interval)
+        compiled = self._compiled(wanted)
         if wanted is not None and any_requires_grad(*tensors):
             results = _apply(self, compiled, given.steps, *tensors)
         else:
@@ -156,21 +186,20 @@ class PreparedNests:
         final, sequences = results[: len(self.states)], results[len(self.states) :]
         return Computed(final, list(map(given.filled, sequences)) if fills else sequences)
 
-    def saved_bytes(self, compiled: _Compiled, steps: int) -> int:
+    def saved_bytes(self, compiled: Compiled, steps: int) -> int:
         return self._tasks * -(-steps // self._interval) * compiled.source.state_bytes
 
     def forward(
-        self, compiled: _Compiled, steps: int, tensors: Sequence[Tensor], saved: Tensor | None
+        self, compiled: Compiled, steps: int, tensors: Sequence[Tensor], saved: Tensor | None
     ) -> tuple[Tensor, ...]:
         results = [each.empty(steps) for each in self.states + self.outputs]
-        places = [word for tensor in (*tensors, *results) for word in (tensor.data_ptr(), 0)]
-        if not self._run(compiled, 0, steps, places, saved):
+        if not self._run_forward(compiled, steps, [*tensors, *results], saved):
             raise NeedsLoop("an index is out of range, or an integer is divided by zero")
         return tuple(results)
 
     def backward(
         self,
-        compiled: _Compiled,
+        compiled: Compiled,
         steps: int,
         tensors: Sequence[Tensor],
         saved: Tensor,
@@ -183,12 +212,63 @@ class PreparedNests:
         given = dict(zip(plan.operands + plan.states, tensors, strict=True))
         read = [given[slot] for slot in plan.operands]
         read += [upstream[slot] for slot, _ in backward.state_grads + backward.output_grads]
-        places = [word for t in read for word in (0 if t is None else t.data_ptr(), 0)]
+        written = {slot: given[slot] for slot, _ in backward.state_grads + backward.operand_grads}
+        sums = self._run_backward(compiled, steps, read, written, saved)
+        totals = {slot: part[0] if len(part) == 1 else part.sum(0) for slot, part in sums.items()}
+        return [totals.get(slot) for slot in given]
 
-        threads, group = self._division(steps)
+    @abstractmethod
+    def _compiled(self, wanted: tuple[bool, ...] | None) -> Compiled:
+        """`wanted` is as in `Plan.passes`."""
+
+    @abstractmethod
+    def _run_forward(
+        self, compiled: Compiled, steps: int, tensors: list[Tensor], saved: Tensor | None
+    ) -> bool:
+        """False if an index was out of range, or an integer was divided by zero."""
+
+    @abstractmethod
+    def _run_backward(
+        self,
+        compiled: Compiled,
+        steps: int,
+        read: list[Any],
+        written: dict[Slot, Tensor],
+        saved: Tensor,
+    ) -> dict[Slot, Tensor]:
+        """The gradient of each `written` tensor, as a stack of parts that sum to it."""
+
+
+class PreparedNests(PreparedPlan[_Compiled]):
+    backend = "cpu"
+
+    def __init__(
+        self, kernel: NestKernel, tiling: Tiling, settings: Settings, seconds: float
+    ) -> None:
+        super().__init__(kernel, tiling.size, settings)
+        self._kernel, self._tiling, self._seconds_per_step = kernel, tiling, seconds
+
+    def _compiled(self, wanted: tuple[bool, ...] | None) -> _Compiled:
+        return self._kernel.compiled(self._tiling, wanted, self._interval)
+
+    def _run_forward(
+        self, compiled: _Compiled, steps: int, tensors: list[Tensor], saved: Tensor | None
+    ) -> bool:
+        places = [word for tensor in tensors for word in (tensor.data_ptr(), 0)]
+        return self._run(compiled, 0, steps, places, saved)
+
+    def _run_backward(
+        self,
+        compiled: _Compiled,
+        steps: int,
+        read: list[Any],
+        written: dict[Slot, Tensor],
+        saved: Tensor,
+    ) -> dict[Slot, Tensor]:
+        places = [word for t in read for word in (0 if t is None else t.data_ptr(), 0)]
+        plan, (threads, group) = self._plan, self._division(steps)
         sums = {}
-        for slot, _ in backward.state_grads + backward.operand_grads:
-            like = given[slot]
+        for slot, like in written.items():
             if cpp_kernel.has_one_writer(slot, plan):
                 sums[slot] = like.new_empty(1, *like.shape)
             else:  # threads that may add to the same place each get a copy
@@ -196,8 +276,7 @@ class PreparedNests:
                 sums[slot] = like.new_zeros(1 if is_apart else threads, *like.shape)
             places += sums[slot].data_ptr(), like.nbytes * (len(sums[slot]) > 1)
         self._run(compiled, 1, steps, places, saved)
-        totals = {slot: part[0] if len(part) == 1 else part.sum(0) for slot, part in sums.items()}
-        return [totals.get(slot) for slot in given]
+        return sums
 
     def _division(self, steps: int) -> tuple[int, int]:
         """How many threads run, and how many tasks in a row go to one."""
@@ -245,9 +324,10 @@ class rnnfuse_scan_nests(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, prepared: PreparedNests, compiled: _Compiled, steps: int, *tensors: Tensor
+        ctx: Any, prepared: PreparedPlan[Compiled], compiled: Compiled, steps: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        saved = torch.empty(prepared.saved_bytes(compiled, steps), dtype=torch.uint8, device="cpu")
+        size = prepared.saved_bytes(compiled, steps)
+        saved = torch.empty(size, dtype=torch.uint8, device=prepared.device)
         results = prepared.forward(compiled, steps, tensors, saved)
         ctx.call, ctx.shapes = (prepared, compiled, steps), [t.shape for t in (*tensors, saved)]
         ctx.dtypes = [t.dtype for t in (*tensors, saved)]
@@ -261,7 +341,8 @@ class rnnfuse_scan_nests(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         (prepared, compiled, steps), everything = ctx.call, admitted(ctx.saved_tensors)
         expected = list(zip(ctx.shapes, ctx.dtypes, strict=True))
-        if [(t.shape, t.dtype) for t in everything] != expected or not everything[0].is_cpu:
+        has_moved = any(t.device != prepared.device for t in everything)
+        if [(t.shape, t.dtype) for t in everything] != expected or has_moved:
             raise RuntimeError("a tensor that `scan` used has been resized or converted since")
         return (
             None,

@@ -12,5 +12,6 @@ The passes, in order:
     schedule   fuses those into statements, each of which is one loop nest
     plan       runs the three above for a step, and names the tensors that a kernel is given
     layout     puts vector lanes across the tile or within a sequence, and prices each nest
+    passes     orders the statements, loads and stores of a task, in both passes
     cpp        prints C++
 """

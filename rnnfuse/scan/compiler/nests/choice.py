@@ -31,7 +31,14 @@ class Sizes(NamedTuple):
 def best_plan(
     graph: Graph, narrowest: int, has_lengths: bool, sizes: Sizes
 ) -> tuple[Plan, torch.dtype]:
-    """With the floating type that its kernel computes in."""
+    def seconds(candidate: tuple[Plan, torch.dtype]) -> float:
+        return estimate(candidate[0], best_tiling(*candidate, sizes), sizes)
+
+    return min(plans(graph, narrowest, has_lengths), key=seconds)
+
+
+def plans(graph: Graph, narrowest: int, has_lengths: bool) -> list[tuple[Plan, torch.dtype]]:
+    """One for each choice of parallel axes, with the floating type that its kernel computes in."""
     rewrite = cache(rewritten)  # each choice lowers the same nodes, and a rewrite takes a trace
 
     def planned(choice: axes.Choice, takes_readouts: bool) -> tuple[Plan, torch.dtype]:
@@ -41,9 +48,6 @@ def best_plan(
             return Plan(graph, choice, returned, precision, rewrite, has_lengths), precision.dtype
         except RecursionError:
             raise Unfusable("the step is too long a chain of operations") from None
-
-    def seconds(candidate: tuple[Plan, torch.dtype]) -> float:
-        return estimate(candidate[0], best_tiling(*candidate, sizes), sizes)
 
     def extended(choice: axes.Choice) -> Iterator[tuple[Plan, torch.dtype]]:
         for wider in axes.extensions(choice) if len(choice.axes) < _MOST_AXES else ():
@@ -56,7 +60,7 @@ def best_plan(
         first = planned(choice, takes_readouts)
     except Unfusable:  # perhaps over an output, which PyTorch can compute afterwards
         first = planned(choice, takes_readouts := False)
-    return min([first, *extended(choice)], key=seconds)
+    return [first, *extended(choice)]
 
 
 def best_tiling(plan: Plan, dtype: torch.dtype, sizes: Sizes) -> Tiling:
