@@ -20,7 +20,7 @@ class PreparedLayer:
     def __init__(
         self,
         reader: TensorReader,
-        kind: Any,
+        spec: Any,
         cell: int,
         generated: int,
         dtype: int,

@@ -13,7 +13,7 @@ from rnnfuse import calls
 from rnnfuse.calls.inputs import Lengths, Sequences
 from rnnfuse.cells import CELLS, Cell, gru_variant, lstm_variant
 from rnnfuse.layer import checks
-from rnnfuse.layer.options import STEP, Options, as_results
+from rnnfuse.layer.options import STEP, CallOptions, as_results
 from rnnfuse.reference import GRUWeights, LSTMWeights, LSWMWeights
 
 __all__ = [
@@ -132,7 +132,7 @@ def _layers(
     if dropout or recurrent_dropout:
         checks.check_probability("dropout", dropout)
         checks.check_probability("recurrent_dropout", recurrent_dropout)
-    options = Options(
+    options = CallOptions(
         "states" if return_states else "output",
         bool(bidirectional),
         bool(batch_first),

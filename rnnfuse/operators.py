@@ -26,7 +26,7 @@ from rnnfuse.calls import detour
 from rnnfuse.calls.operator_baseline import goes_to_cudnn, kernels_win
 from rnnfuse.cells import CELLS, Cell
 from rnnfuse.layer import BackendUnavailable
-from rnnfuse.layer.options import STEP, Options
+from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.layer.tensors import describe
 from rnnfuse.layer.values import autocast_dtype
 from rnnfuse.torch_private import (
@@ -169,7 +169,9 @@ def _layers(
     fits = layers > 0 and not spare and each == len(cell.names) - 2 * (not bias)
     if not fits or x.dim() != 3 - packed:
         raise ValueError("the arguments do not describe a stack of layers")
-    options = Options("output", bidirectional, batch_first, training, dropout if training else 0.0)
+    options = CallOptions(
+        "output", bidirectional, batch_first, training, dropout if training else 0.0
+    )
     parameters = cell.arrange(weights, bias)
     on_gpu = x.is_cuda and not current.forced
     if on_gpu and compare:
@@ -187,7 +189,7 @@ def _layers(
 
 def _under_autocast(
     cell: Cell,
-    options: Options,
+    options: CallOptions,
     input: Any,
     x: Tensor,
     state: Sequence[Tensor],

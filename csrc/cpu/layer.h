@@ -1,4 +1,4 @@
-// The `Kernels` of rnnfuse/layer/contract.py on the CPU. A `Kind` of layer is laid out once as a
+// The `Kernels` of rnnfuse/layer/contract.py on the CPU. A `LayerSpec` of layer is laid out once as a
 // `Call`; a pass then allocates what it returns, fills in the length and the addresses, and runs.
 #pragma once
 

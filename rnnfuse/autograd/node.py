@@ -17,19 +17,19 @@ from rnnfuse.torch_private import bare_apply, is_plain_mode, will_be_used, write
 
 
 class Call(Protocol):
-    """`rnnfuse/calls/prepared.py` has the one there is. `where` is its business alone."""
+    """`rnnfuse/calls/prepared.py` has the one there is. `layout` is its business alone."""
 
     backend: str
     sequences: int  # how many of its results have a row for each step
 
-    def forward(self, where: Any, tensors: Sequence[Any], saved: list[Any] | None) -> Tensors: ...
+    def forward(self, layout: Any, tensors: Sequence[Any], saved: list[Any] | None) -> Tensors: ...
 
     def backward(
-        self, where: Any, tensors: Sequence[Any], saved: Any, grads: Any, wanted: Sequence[bool]
+        self, layout: Any, tensors: Sequence[Any], saved: Any, grads: Any, wanted: Sequence[bool]
     ) -> list[Any]: ...
 
     def again(
-        self, where: Any, saved: Any, run_layer: Callable[[Layer], Results], *tensors: Any
+        self, layout: Any, saved: Any, run_layer: Callable[[Layer], Results], *tensors: Any
     ) -> Tensors:
         """Forward once more, with the same dropout, in steps that autograd sees."""
 
@@ -38,18 +38,18 @@ class rnnfuse_call(torch.autograd.Function):
     """Its name is that of its events in a profile."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, where: Any, *tensors: Any) -> Tensors:
+    def forward(ctx: Any, call: Call, layout: Any, *tensors: Any) -> Tensors:
         saved: list[Any] = []
-        results = call.forward(where, tensors, saved)
+        results = call.forward(layout, tensors, saved)
         everything = *tensors, *saved
-        ctx.call, ctx.where, ctx.facts = call, where, describe(everything, -1)
+        ctx.call, ctx.layout, ctx.facts = call, layout, describe(everything, -1)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*everything)
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        call, where, everything = ctx.call, ctx.where, ctx.saved_tensors
+        call, layout, everything = ctx.call, ctx.layout, ctx.saved_tensors
         wanted = ctx.needs_input_grad[2:]
         tensors, saved = everything[: len(wanted)], everything[len(wanted) :]
         facts = describe(everything, -1) if is_plain_mode() else None
@@ -58,12 +58,12 @@ class rnnfuse_call(torch.autograd.Function):
             if facts and facts[0]:
                 tensors, saved = readable(tensors, 1), readable(saved)
             grads = readable(grads, call.sequences) if upstream[0] else grads  # type: ignore
-            return None, None, *call.backward(where, tensors, saved, grads, wanted)
+            return None, None, *call.backward(layout, tensors, saved, grads, wanted)
         # Gradients that will be differentiated again come from the reference. The operators take
         # batched ones, a transform, and a model or tape that has changed since forward.
         run_layer: Any = partial(transformable.run_layer, backend=call.backend)
         run_layer = higher.reference if unchanged and torch.is_grad_enabled() else run_layer
-        again = partial(call.again, where, saved, run_layer)
+        again = partial(call.again, layout, saved, run_layer)
         return None, None, *higher.pull_back(again, tensors, will_be_used(ctx, tensors), grads)
 
 
@@ -102,8 +102,8 @@ class rnnfuse_quantised_call(torch.autograd.Function):
     """Keeps nothing. It is in the graph so that training fails, and does not skip the layer."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, where: Any, *tensors: Any) -> Tensors:
-        return call.forward(where, tensors, None)
+    def forward(ctx: Any, call: Call, layout: Any, *tensors: Any) -> Tensors:
+        return call.forward(layout, tensors, None)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> NoReturn:

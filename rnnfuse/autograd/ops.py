@@ -19,8 +19,8 @@ from rnnfuse.backends import selection, stock
 from rnnfuse.layer import (
     Backend,
     BackendUnavailable,
-    Kind,
     Layer,
+    LayerSpec,
     Needs,
     NoKernelYet,
     Results,
@@ -127,8 +127,8 @@ def _runs_on_stock(signature: Signature, layer: Layer) -> bool:
     name = signature.backend if signature.save else selection.choose(layer.x)
     if name != selection.GPU:
         no_kernel = name == selection.REFERENCE and not selection.current.forced
-        return name == selection.STOCK or (no_kernel and stock.can_run([Kind.of(layer)]))
-    if signature.recompute or not stock.can_run([Kind.of(layer)]):
+        return name == selection.STOCK or (no_kernel and stock.can_run([LayerSpec.of(layer)]))
+    if signature.recompute or not stock.can_run([LayerSpec.of(layer)]):
         return False
     gates = layer.directions * layer.cell.inputs * layer.hidden
     return layer.batch.steps <= stock.most_steps(layer.batch.size, layer.x.shape[1], gates)

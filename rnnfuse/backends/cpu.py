@@ -16,8 +16,8 @@ from rnnfuse.layer import (
     KERNEL_DTYPES,
     Backend,
     BackendUnavailable,
-    Kind,
     Layer,
+    LayerSpec,
     state_dtype,
 )
 from rnnfuse.layer.quantised import DTYPES, Packing
@@ -66,25 +66,25 @@ class CpuBackend(Backend):
         self.bfloat_dot = fused_dot and self.isa in _cpu.bfloat_dots
         self._division = division
 
-    def prepare(self, kind: Kind) -> "CpuKernels":
-        generated = kind.cell.generated
-        number = 0 if generated else list(_cpu.layouts).index(kind.cell.name)
-        cell = number, cpu_compiler.load(generated.cpp, kind.dtype, self.isa) if generated else 0
-        dtype = KERNEL_DTYPES.index(kind.dtype)
-        tape_width = self._tape_width(kind.cell, kind.directions, kind.hidden, kind.dtype)
+    def prepare(self, spec: LayerSpec) -> "CpuKernels":
+        generated = spec.cell.generated
+        number = 0 if generated else list(_cpu.layouts).index(spec.cell.name)
+        cell = number, cpu_compiler.load(generated.cpp, spec.dtype, self.isa) if generated else 0
+        dtype = KERNEL_DTYPES.index(spec.dtype)
+        tape_width = self._tape_width(spec.cell, spec.directions, spec.hidden, spec.dtype)
         how = instruction_sets().index(self.isa), self._division, self.elsewhere
-        dot = self._uses_dot(kind.packing.recurrent if kind.packing else kind.dtype)
-        settings = *cell, dtype, *self._matrices(kind.packing), dot, tape_width, *how
-        return CpuKernels(_cpu.PreparedLayer(reader, kind, *settings))
+        dot = self._uses_dot(spec.packing.recurrent if spec.packing else spec.dtype)
+        settings = *cell, dtype, *self._matrices(spec.packing), dot, tape_width, *how
+        return CpuKernels(_cpu.PreparedLayer(reader, spec, *settings))
 
     def explain(self, layer: Layer) -> str:
-        kind = Kind.of(layer)
-        native, weights = self.prepare(kind).native, ""
-        if kind.packing:
+        spec = LayerSpec.of(layer)
+        native, weights = self.prepare(spec).native, ""
+        if spec.packing:
             dot = f" on {self.fused_dot}" if self.fused_dot else ""
             weights = (
                 f"int8 weights{dot}, "
-                if kind.packing.recurrent == torch.int8
+                if spec.packing.recurrent == torch.int8
                 else "float16 weights, "
             )
         division = native.divide(torch.get_num_threads(), layer.batch.steps, len(layer.x))

@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import PackedSequence
 from rnnfuse.backends.flat_weights import Layout
 from rnnfuse.backends.gpu.hardware import has_cudnn_rnn
 from rnnfuse.cells import Cell, Parameters
-from rnnfuse.layer import Batch, Kind, Layer, Results
-from rnnfuse.layer.options import Options
+from rnnfuse.layer import Batch, Layer, LayerSpec, Results
+from rnnfuse.layer.options import CallOptions
 from rnnfuse.torch_private import any_requires_grad, cudnn_rnn, is_cudnn_enabled, without_autocast
 
 Tensors = list[Tensor]
@@ -30,14 +30,14 @@ def _operator(name: str, overload: str) -> Any:
     return own or getattr(torch, name)
 
 
-def can_run(kinds: Sequence[Kind]) -> bool:
+def can_run(specs: Sequence[LayerSpec]) -> bool:
     """Whether `torch.nn` has such a stack of layers."""
-    kind, flags = kinds[0], [flag for layer in kinds for flag in layer.present]
-    extra = kind.ragged == "lengths" or kind.resets or kind.dropout or kind.reverse
-    if kind.cell.stock is None or extra or kind.batch_first or kinds[-1].sequences > 1:
+    spec, flags = specs[0], [flag for layer in specs for flag in layer.present]
+    extra = spec.ragged == "lengths" or spec.resets or spec.dropout or spec.reverse
+    if spec.cell.stock is None or extra or spec.batch_first or specs[-1].sequences > 1:
         return False
-    biases = {flag for name, flag in zip(cycle(kind.cell.names), flags) if name.startswith("bias")}
-    return len(biases) == 1 and kind.size > 0 and kind.input_size > 0
+    biases = {flag for name, flag in zip(cycle(spec.cell.names), flags) if name.startswith("bias")}
+    return len(biases) == 1 and spec.size > 0 and spec.input_size > 0
 
 
 def most_steps(size: int, input_size: int, gates: int) -> int:
@@ -69,20 +69,20 @@ def step(cell: Cell, x: Tensor, state: Sequence[Tensor], parameters: Parameters)
 class Stack:
     """Layers that `can_run`, as one call of the operator, with no dropout."""
 
-    def __init__(self, kinds: Sequence[Kind]) -> None:
-        kind, flags = kinds[0], [flag for layer in kinds for flag in layer.present]
-        cell, count = kind.cell, len(kinds) * kind.directions
-        self._kind, self._layers, self._biased = kind, len(kinds), all(flags)
+    def __init__(self, specs: Sequence[LayerSpec]) -> None:
+        spec, flags = specs[0], [flag for layer in specs for flag in layer.present]
+        cell, count = spec.cell, len(specs) * spec.directions
+        self._spec, self._layers, self._biased = spec, len(specs), all(flags)
         places = [
             number * len(cell.names) + cell.names.index(field)
             for number in range(count)
             for field in cell.fields
         ]
         self._places = [place for place in places if flags[place]]
-        self._leading = count, kind.size
-        self._widths = cell.state_widths(kind.hidden, kind.output_width)
-        self._dtype = compute_dtype(kind.dtype, kind.parameter_dtype)
-        self._has_cudnn = has_cudnn_rnn(kind.device, self._dtype)
+        self._leading = count, spec.size
+        self._widths = cell.state_widths(spec.hidden, spec.output_width)
+        self._dtype = compute_dtype(spec.dtype, spec.parameter_dtype)
+        self._has_cudnn = has_cudnn_rnn(spec.device, self._dtype)
         self._for_cudnn: tuple[Layout, int, tuple[Any, ...]] | None = None
 
     def run(
@@ -97,7 +97,7 @@ class Stack:
         weights: Any = list(map(parameters.__getitem__, self._places))
         state = [(s if s.dtype == x.dtype else s.to(x.dtype)).contiguous() for s in state]
         state = state or [x.new_zeros(*self._leading, width) for width in self._widths]
-        sizes, both = batch.batch_sizes, self._kind.directions == 2
+        sizes, both = batch.batch_sizes, self._spec.directions == 2
         if self._has_cudnn and is_cudnn_enabled():
             layout, each, settings = self._cudnn(weights)
             casts = weights[0].dtype != x.dtype
@@ -112,7 +112,7 @@ class Stack:
         if weights[0].dtype != x.dtype:
             weights = [weight.to(x.dtype) for weight in weights]
         with without_autocast():
-            name, hx = str(self._kind.cell.stock), state if state[1:] else state[0]
+            name, hx = str(self._spec.cell.stock), state if state[1:] else state[0]
             rest = hx, weights, self._biased, self._layers, 0.0, learns, both
             if sizes is None:
                 output, *final = _operator(name, "input")(x, *rest, False)
@@ -122,25 +122,25 @@ class Stack:
 
     def _cudnn(self, weights: Tensors) -> tuple[Layout, int, tuple[Any, ...]]:
         if self._for_cudnn is None:
-            kind, each = self._kind, len(weights) // self._leading[0]
-            mode = cudnn_modes.get_cudnn_mode(str(kind.cell.stock).upper())
-            projection = kind.output_width if kind.cell.projected else 0
-            settings = mode, kind.hidden, projection, self._layers, False
-            layout = Layout(weights, each, kind.input_size, *settings, kind.directions == 2)
+            spec, each = self._spec, len(weights) // self._leading[0]
+            mode = cudnn_modes.get_cudnn_mode(str(spec.cell.stock).upper())
+            projection = spec.output_width if spec.cell.projected else 0
+            settings = mode, spec.hidden, projection, self._layers, False
+            layout = Layout(weights, each, spec.input_size, *settings, spec.directions == 2)
             self._for_cudnn = layout, each, settings
         return self._for_cudnn
 
 
 @lru_cache(maxsize=256)
-def _stack_of_one(kind: Kind) -> Stack:
-    return Stack([kind])
+def _stack_of_one(spec: LayerSpec) -> Stack:
+    return Stack([spec])
 
 
 def run_layer(layer: Layer) -> Results:
     """A layer that `can_run`, in steps that autograd sees."""
     batch, x, parameters = layer.batch, layer.x, [p for given in layer.parameters for p in given]
     learns = torch.is_grad_enabled() and any_requires_grad(x, *layer.initial, *parameters)
-    output, final = _stack_of_one(Kind.of(layer)).run(
+    output, final = _stack_of_one(LayerSpec.of(layer)).run(
         batch,
         batch.by_time(x) if batch.batch_sizes is None else x,
         layer.initial,
@@ -152,7 +152,7 @@ def run_layer(layer: Layer) -> Results:
 
 def run(
     cell: Cell,
-    options: Options,
+    options: CallOptions,
     widths: list[int],
     input: Any,
     state: Sequence[Tensor] | None,

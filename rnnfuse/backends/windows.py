@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rnnfuse import _cpu
 from rnnfuse.cells import Parameters
-from rnnfuse.layer import Backend, Batch, Kind, Layer, state_dtype
+from rnnfuse.layer import Backend, Batch, Layer, LayerSpec, state_dtype
 from rnnfuse.layer.contract import Optionals
 from rnnfuse.torch_private import add_to_each
 
@@ -70,8 +70,8 @@ class Windowed(Backend):
     inner: Backend
     steps: int | None = None  # of a window in inference; the default suits training
 
-    def prepare(self, kind: Kind) -> "_WindowedKernels":
-        return _WindowedKernels(self.inner, kind, self.steps)
+    def prepare(self, spec: LayerSpec) -> "_WindowedKernels":
+        return _WindowedKernels(self.inner, spec, self.steps)
 
     def explain(self, layer: Layer) -> str:
         return f"{self.inner.explain(layer)}, recomputing in backward"
@@ -83,14 +83,14 @@ class Windowed(Backend):
 class _WindowedKernels:
     """The directions visit the windows in opposite orders, so each is a layer of its own."""
 
-    def __init__(self, inner: Backend, kind: Kind, steps: int | None) -> None:
-        self._kind, self._steps, each = kind, steps, len(kind.cell.names)
-        self._widths = kind.cell.state_widths(kind.hidden, kind.output_width)
-        self._carried = {"dtype": state_dtype(kind.dtype), "device": kind.device}
-        self._directions, kind = [], kind._replace(recomputed=steps is None)
-        for d in range(kind.directions):
-            ours, reverse = slice(d * each, (d + 1) * each), kind.reverse != (d == 1)
-            one = kind._replace(directions=1, first=0, present=kind.present[ours], reverse=reverse)
+    def __init__(self, inner: Backend, spec: LayerSpec, steps: int | None) -> None:
+        self._spec, self._steps, each = spec, steps, len(spec.cell.names)
+        self._widths = spec.cell.state_widths(spec.hidden, spec.output_width)
+        self._carried = {"dtype": state_dtype(spec.dtype), "device": spec.device}
+        self._directions, spec = [], spec._replace(recomputed=steps is None)
+        for d in range(spec.directions):
+            ours, reverse = slice(d * each, (d + 1) * each), spec.reverse != (d == 1)
+            one = spec._replace(directions=1, first=0, present=spec.present[ours], reverse=reverse)
             self._directions.append((inner.prepare(one), ours, -1 if reverse else 1))
 
     def forward(
@@ -104,11 +104,11 @@ class _WindowedKernels:
         sequences: Sequence[Tensor],
         save: bool,
     ) -> Sequence[Tensor]:
-        kind, tape = self._kind, []
+        spec, tape = self._spec, []
         # In inference two places take turns.
         places = _CHECKPOINTS if save else 2
-        for width, value in zip(self._widths, kind.cell.initial, strict=True):
-            shape = places, kind.directions, kind.size, width
+        for width, value in zip(self._widths, spec.cell.initial, strict=True):
+            shape = places, spec.directions, spec.size, width
             tape.append(torch.full(shape, value, **self._carried))  # type: ignore[call-overload]
         prefer_huge_pages(sequences)
         for d, (kernels, ours, order) in enumerate(self._directions):
@@ -180,12 +180,12 @@ class _WindowedKernels:
         sequences: Optionals,
     ) -> tuple[list[Any], list[Any], list[tuple[Any, ...]]]:
         """Its state at each checkpoint, its part of the stack's tensors, and its windows."""
-        kind, checkpoints, parts, columns = self._kind, [], [], list(shared)
+        spec, checkpoints, parts, columns = self._spec, [], [], list(shared)
         for saved in tape:
             checkpoints.append(saved[:, d].unbind())
         for whole in of_stack:
-            by_layer = None if whole is None else whole.view(-1, kind.size, whole.shape[-1])
-            parts.append(None if by_layer is None else by_layer[kind.first + d])
+            by_layer = None if whole is None else whole.view(-1, spec.size, whole.shape[-1])
+            parts.append(None if by_layer is None else by_layer[spec.first + d])
         for both, width in zip(sequences, self._widths, strict=False):
             columns.append(None if both is None else both.narrow(-1, d * width, width))
         steps = self._steps or max(_SHORTEST_RECOMPUTED, -(-batch.steps // _CHECKPOINTS))

@@ -20,7 +20,7 @@ from rnnfuse.calls.module_baseline import Baseline, baseline_of
 from rnnfuse.calls.prepared import PreparedCall
 from rnnfuse.cells import Cell, Parameters
 from rnnfuse.layer import BackendUnavailable, Batch
-from rnnfuse.layer.options import STEP, Options
+from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.layer.quantised import is_quantised
 from rnnfuse.layer.tensors import describe
 from rnnfuse.torch_private import (
@@ -46,7 +46,7 @@ _prepared: dict[tuple[Any, ...], tuple[PreparedCall | _NoKernel, Baseline | None
 
 def run(
     cell: Cell,
-    options: Options,
+    options: CallOptions,
     input: Sequences,
     state: Sequence[Tensor] | None,
     parameters: Parameters,
@@ -67,7 +67,7 @@ def run(
         return detour.run(cell, options, *given, may_decline, kernels_won=kernels_won)
     x: Any = input
     ragged: Any = None
-    where = autocast = None
+    layout = autocast = None
     if type(input) is not Tensor or lengths is not None or resets is not None:
         x, ragged = input.data if isinstance(input, PackedSequence) else input, True
     tensors: list[Any] = [x, *parameters] if state is None else [x, *state, *parameters]
@@ -79,17 +79,17 @@ def run(
     if facts is None or x is None:
         return detour.run(cell, options, input, state, parameters, lengths, resets, may_decline)
     if ragged:
-        where = form.locate(cell, options, input, lengths, resets)
-        if describe(where.batch[3:], -1) is None:  # the operators check what Python could not read
+        layout = form.locate(cell, options, input, lengths, resets)
+        if describe(layout.batch[3:], -1) is None:  # the operators check what Python could not read
             return detour.run(cell, options, input, state, parameters, lengths, resets, may_decline)
-        ragged = where.batch.size, x is input, lengths is None, resets is None
+        ragged = layout.batch.size, x is input, lengths is None, resets is None
     tf32 = x.is_cuda and precision.allows_tf32(cell.like_torch and options is not STEP)
     split = None if state is None else len(parameters)
     key = cell, options, facts, split, ragged, autocast, tf32, current.forced, kernels_won
     prepared = _prepared.get(key)
     try:
         if prepared is None:
-            batch = (where or form.locate(cell, options, input, None, None)).batch
+            batch = (layout or form.locate(cell, options, input, None, None)).batch
             first, stateless = len(tensors) - len(parameters), state is None
             checked = form.check(cell, options, batch, tensors, first, stateless, autocast)
             prepared = _prepare(checked, batch, tensors, bool(facts[0]), kernels_won)
@@ -102,16 +102,16 @@ def run(
             results = detour.run(cell, options, *given, may_decline)
             call.declined |= results is None
             return results
-        if baseline and (served := baseline.run_if_faster(where, tensors)):
+        if baseline and (served := baseline.run_if_faster(layout, tensors)):
             results = served
         elif is_grad_enabled() and any_requires_grad(*tensors):
             apply = node.apply_quantised if call.quantised else node.apply
-            results = apply(call, where or call.locate(x), *tensors)
+            results = apply(call, layout or call.locate(x), *tensors)
         elif is_profiling():
             with profiler_event(f"rnnfuse::{cell.name}"):
-                results = call.forward(where, tensors)
+                results = call.forward(layout, tensors)
         else:
-            results = call.forward(where, tensors)
+            results = call.forward(layout, tensors)
     except BackendUnavailable as reason:
         if current.forced:
             raise
@@ -121,7 +121,7 @@ def run(
 
 
 def _prepare(
-    checked: form.Form, batch: Batch, tensors: list[Any], awkward: bool, kernels_won: bool
+    checked: form.CallSpec, batch: Batch, tensors: list[Any], awkward: bool, kernels_won: bool
 ) -> tuple[PreparedCall | _NoKernel, Baseline | None]:
     if len(_prepared) >= _MOST_PREPARED:
         _prepared.clear()

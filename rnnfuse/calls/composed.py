@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, layer_norm
 
-from rnnfuse.calls.form import Form, Where, converted, draw_keep
+from rnnfuse.calls.form import BatchLayout, CallSpec, converted, draw_keep
 from rnnfuse.layer import Layer, Results, default_state, state_dtype
 from rnnfuse.layer.options import NORM_EPSILON
 
 
 def run(
-    form: Form,
-    where: Where,
+    form: CallSpec,
+    layout: BatchLayout,
     tensors: Sequence[Any],
     run_layer: Callable[[Layer], Results],
     keep: Tensor | None = None,
     masks: Sequence[Tensor] = (),
 ) -> tuple[Tensor, ...]:
     """The sequences, then the final state. `keep` and `masks` repeat an earlier call's dropout."""
-    cell, options, batch, first = form.cell, form.options, where.batch, form.first_parameter
+    cell, options, batch, first = form.cell, form.options, layout.batch, form.first_parameter
     given = tensors[0].transpose(0, 1) if form.transposed else tensors[0]
     x = given.flatten(0, -2) if given.dim() > 1 else given[None]
     parameters, directions = cell.by_direction(tensors[first:]), options.directions
@@ -30,7 +30,7 @@ def run(
         state = default_state(cell, x, shape, form.widths)
     else:
         state = [part.reshape(*shape, part.shape[-1]) for part in tensors[1:first]]
-        state = converted(state, state_dtype(x.dtype), where.order)
+        state = converted(state, state_dtype(x.dtype), layout.order)
     if options.recurrent_dropout and keep is None:
         keep = draw_keep(form, x, batch.size)
 
@@ -59,7 +59,7 @@ def run(
 
     if form.layers > 1:
         final = [torch.cat(parts) for parts in zip(*finals, strict=True)]
-    final = converted(final, form.final_dtype, where.inverse)
+    final = converted(final, form.final_dtype, layout.inverse)
     if len(form.leading) != 2:  # a copy, because a cell's result may be detached in place
         final = [part.view(*form.leading, part.shape[2]).clone() for part in final]
     shaped = [rows.view(*given.shape[:-1], rows.shape[1]) for rows in sequences[: form.sequences]]

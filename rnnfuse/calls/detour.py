@@ -16,14 +16,14 @@ from rnnfuse.autograd import transformable
 from rnnfuse.backends import selection, stock
 from rnnfuse.backends.selection import REFERENCE, StandIn, current
 from rnnfuse.calls import composed, form, precision
-from rnnfuse.calls.form import Form
+from rnnfuse.calls.form import CallSpec
 from rnnfuse.calls.inputs import Lengths, Sequences
 from rnnfuse.calls.module_baseline import baseline_of
 from rnnfuse.calls.prepared import PreparedCall
 from rnnfuse.cells import Cell, Parameters
 from rnnfuse.cells.cell import CalledCell
 from rnnfuse.layer import Batch, Layer, Results, checks, loop
-from rnnfuse.layer.options import Options
+from rnnfuse.layer.options import CallOptions
 from rnnfuse.layer.quantised import NO_EXPORT, dequantised, is_quantised
 
 log = logging.getLogger("rnnfuse")
@@ -34,7 +34,7 @@ _FORWARD_MODE = "forward-mode derivatives come from the reference cells"
 
 def run(
     cell: Cell,
-    options: Options,
+    options: CallOptions,
     input: Sequences,
     state: Sequence[Tensor] | None,
     parameters: Parameters,
@@ -57,14 +57,14 @@ def run(
         return decline(cell, foreign)
 
     with torch_private.untraced() if to_file else nullcontext():
-        where = form.locate(cell, options, input, lengths, resets)
+        layout = form.locate(cell, options, input, lengths, resets)
         autocast = precision.autocast(cell, is_step, tensors, first)
-        checked = form.check(cell, options, where.batch, tensors, first, state is None, autocast)
+        checked = form.check(cell, options, layout.batch, tensors, first, state is None, autocast)
     # Only our layers take a float32 state in 16 bits, and return autocast's dtype whatever it is.
     one_dtype = all(part.dtype == x.dtype for part in (() if state is None else state))
     alike = in_stock and one_dtype and (autocast is None or is_step)
     reason = reason or (_FILE if to_file else foreign)
-    reason = reason or _why_no_kernel(tensors[0], where.batch, in_stock, alike, is_step)
+    reason = reason or _why_no_kernel(tensors[0], layout.batch, in_stock, alike, is_step)
     if reason and (in_stock or to_file):
         decline(cell, reason)
         # The ONNX exporters would freeze the length of a stock layer.
@@ -80,17 +80,17 @@ def run(
         results = stock.run(cell, options, checked.widths, input, state, parameters)
     else:
         if current.stand_in is not None and not (reason or kernels_won):
-            _note_baseline(current.stand_in, checked, where.batch, tensors)
-        run_layer = _layer_function(tensors[0], where.batch, options, reason, foreign is not None)
+            _note_baseline(current.stand_in, checked, layout.batch, tensors)
+        run_layer = _layer_function(tensors[0], layout.batch, options, reason, foreign is not None)
         if is_quantised(parameters) and current.stand_in is None:  # no operator takes its matrices
             tensors = dequantised(tensors)
-        results = composed.run(checked, where, tensors, run_layer)
+        results = composed.run(checked, layout, tensors, run_layer)
     return repacked(results, input, cell.states) if isinstance(input, PackedSequence) else results
 
 
 def run_steps(
     cell: CalledCell,
-    options: Options,
+    options: CallOptions,
     input: Sequences,
     state: Sequence[Tensor] | None,
     steps: Sequence[Callable[..., Sequence[Tensor]]],
@@ -114,18 +114,18 @@ def run_steps(
     tensors: list[Any] = [x, *(() if state is None else state), *steps]
     first, widths = len(tensors) - len(steps), [sizes[1]] * cell.states
     with torch_private.untraced() if is_writing_file() else nullcontext():
-        where = form.locate(cell, options, input, lengths, resets)
+        layout = form.locate(cell, options, input, lengths, resets)
         autocast = precision.autocast(cell, options.returns == "step", tensors, first)
         checks.check_width(x, sizes[0])
         checked = form.check(
-            cell, options, where.batch, tensors, first, state is None, autocast, widths
+            cell, options, layout.batch, tensors, first, state is None, autocast, widths
         )
 
     def in_a_loop(layer: Layer) -> Results:
-        return _layer_function(tensors[0], where.batch, options, reason, True, reported)(layer)
+        return _layer_function(tensors[0], layout.batch, options, reason, True, reported)(layer)
 
     run_layer = in_a_loop if fuse is None else lambda layer: fuse(layer, in_a_loop)
-    results = composed.run(checked, where, tensors, run_layer)
+    results = composed.run(checked, layout, tensors, run_layer)
     return repacked(results, input, cell.states) if isinstance(input, PackedSequence) else results
 
 
@@ -152,7 +152,9 @@ def decline(cell: Cell, reason: str) -> None:
         log.debug("not fused: %s, on PyTorch's own operator (%s)", cell.name, reason)
 
 
-def _note_baseline(stand_in: StandIn, checked: Form, batch: Batch, tensors: Sequence[Any]) -> None:
+def _note_baseline(
+    stand_in: StandIn, checked: CallSpec, batch: Batch, tensors: Sequence[Any]
+) -> None:
     if selection.choose(tensors[0]) == selection.GPU:
         call = PreparedCall(checked, batch, tensors, selection.GPU, False)
         if baseline := baseline_of(call, batch.steps):
@@ -192,7 +194,7 @@ def _why_no_kernel(
 def _layer_function(
     x: Tensor,
     batch: Batch,
-    options: Options,
+    options: CallOptions,
     reason: str | None,
     foreign: bool,
     reported: set[str] | None = None,

@@ -12,15 +12,15 @@ from rnnfuse.calls.inputs import Lengths, Sequences, read_batch
 from rnnfuse.calls.precision import allows_tf32
 from rnnfuse.cells import Cell
 from rnnfuse.layer import Batch, checks, state_dtype
-from rnnfuse.layer.options import Options
+from rnnfuse.layer.options import CallOptions
 from rnnfuse.layer.quantised import INFERENCE_ONLY, is_quantised
 
 
-class Form(NamedTuple):
+class CallSpec(NamedTuple):
     """A call's tensors are x, the state if one was given, and then the parameters."""
 
     cell: Cell
-    options: Options
+    options: CallOptions
     first_parameter: int
     layers: int
     widths: list[int]  # of each state
@@ -35,7 +35,7 @@ class Form(NamedTuple):
         return {"output": 1, "states": self.cell.states}.get(self.options.returns, 0)
 
 
-class Where(NamedTuple):
+class BatchLayout(NamedTuple):
     """What may change from one call of a form to the next, beside its tensors."""
 
     batch: Batch
@@ -44,31 +44,35 @@ class Where(NamedTuple):
 
 
 def locate(
-    cell: Cell, options: Options, input: Sequences, lengths: Lengths | None, resets: Tensor | None
-) -> Where:
+    cell: Cell,
+    options: CallOptions,
+    input: Sequences,
+    lengths: Lengths | None,
+    resets: Tensor | None,
+) -> BatchLayout:
     if options.returns == "step":
         x = checks.check_step_input(input)
-        return Where(Batch(1, x.shape[0] if x.dim() == 2 else 1))
+        return BatchLayout(Batch(1, x.shape[0] if x.dim() == 2 else 1))
     directions = 2 if options.bidirectional else 1
     batch = read_batch(input, options.batch_first, cell.like_torch, directions, lengths, resets)
     if not isinstance(input, PackedSequence):
-        return Where(batch)
+        return BatchLayout(batch)
     order, inverse = input.sorted_indices, input.unsorted_indices
     if order is None or inverse is None or not torch.is_grad_enabled():
-        return Where(batch, order, inverse)
-    return Where(batch, order.clone(), inverse.clone())  # copies, for backward
+        return BatchLayout(batch, order, inverse)
+    return BatchLayout(batch, order.clone(), inverse.clone())  # copies, for backward
 
 
 def check(
     cell: Cell,
-    options: Options,
+    options: CallOptions,
     batch: Batch,
     tensors: Sequence[Any],
     first_parameter: int,
     stateless: bool,
     autocast: torch.dtype | None,
     widths: list[int] | None = None,
-) -> Form:
+) -> CallSpec:
     """The `widths` of the state are needed where the parameters are not tensors."""
     x, state, is_step = tensors[0], tensors[1:first_parameter], options.returns == "step"
     parameters = cell.by_direction(tensors[first_parameter:])
@@ -84,7 +88,7 @@ def check(
         leading = (batch.size,)
     if not stateless:
         (checks.check_step_state if is_step else checks.check_state)(state, leading, widths, x)
-    return Form(
+    return CallSpec(
         cell,
         options,
         first_parameter,
@@ -97,7 +101,7 @@ def check(
     )
 
 
-def draw_keep(form: Form, x: Tensor, size: int) -> Tensor:
+def draw_keep(form: CallSpec, x: Tensor, size: int) -> Tensor:
     """The recurrent dropout mask of a whole stack."""
     p, shape = form.options.recurrent_dropout, (form.leading[0], size, form.widths[0])
     ones = x.new_ones(shape, dtype=torch.float32)  # one mask a seed in any precision

@@ -16,11 +16,11 @@ from torch.nn.utils.rnn import PackedSequence
 from rnnfuse.autograd import node, transformable
 from rnnfuse.backends import selection, stock
 from rnnfuse.calls import composed, form, precision
-from rnnfuse.calls.form import Form, Where, converted
+from rnnfuse.calls.form import BatchLayout, CallSpec, converted
 from rnnfuse.calls.prepared import PreparedCall
 from rnnfuse.calls.workload import Comparisons, Inputs, StockWorkload
 from rnnfuse.layer import Batch
-from rnnfuse.layer.options import STEP, Options
+from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.torch_private import any_requires_grad, is_cudnn_enabled
 
 Tensors = tuple[Tensor, ...]
@@ -30,12 +30,12 @@ def baseline_of(call: PreparedCall, steps: int) -> "Baseline | None":
     """`None` unless the call is on a GPU, is not forced, and is one that `torch.nn` has."""
     if call.backend != selection.GPU or not call.form.options.is_stock:
         return None
-    return Baseline(call, steps) if stock.can_run(list(call.kinds.values())) else None
+    return Baseline(call, steps) if stock.can_run(list(call.specs.values())) else None
 
 
 class Baseline:
     def __init__(self, call: PreparedCall, first_steps: int) -> None:
-        self._call, self._form, self._kinds = call, call.form, list(call.kinds.values())
+        self._call, self._form, self._specs = call, call.form, list(call.specs.values())
         options, workload = call.form.options, _workload_of(call)
         self._first = call.form.first_parameter
         self._batched = len(call.form.leading) == (1 if workload.is_cell else 2)
@@ -45,23 +45,23 @@ class Baseline:
         self.comparisons = Comparisons(workload, most_inferred, first_steps)
         self.run = self._step if workload.is_cell else self._sequence
 
-    def run_if_faster(self, where: Where | None, tensors: Sequence[Any]) -> Tensors | None:
+    def run_if_faster(self, layout: BatchLayout | None, tensors: Sequence[Any]) -> Tensors | None:
         """The call's results, or `None` if the kernels should compute them."""
-        where = where or self._call.locate(tensors[0])
-        learns, steps = is_grad_enabled() and any_requires_grad(*tensors), where.batch.steps
+        layout = layout or self._call.locate(tensors[0])
+        learns, steps = is_grad_enabled() and any_requires_grad(*tensors), layout.batch.steps
         too_long = steps > self.comparisons.most_steps[learns]
         if self.comparisons[learns, is_cudnn_enabled()].prefers_kernels(steps, too_long):
             return None
-        return self.run(where, tensors, learns)
+        return self.run(layout, tensors, learns)
 
     @cached_property
     def _stacks(self) -> list[stock.Stack]:
         """cuDNN would draw masks of its own and keep them secret, so dropout goes between calls."""
         if self._form.options.dropout:
-            return [stock.Stack([kind]) for kind in self._kinds]
-        return [stock.Stack(self._kinds)]
+            return [stock.Stack([spec]) for spec in self._specs]
+        return [stock.Stack(self._specs)]
 
-    def _step(self, where: Where, tensors: Sequence[Any], learns: bool) -> Tensors:
+    def _step(self, layout: BatchLayout, tensors: Sequence[Any], learns: bool) -> Tensors:
         """PyTorch's cells have every derivative, and follow autocast."""
         x, state, form = tensors[0], tensors[1 : self._first], self._form
         if not state:
@@ -74,8 +74,8 @@ class Baseline:
         final = stock.step(form.cell, x[None], [part[None] for part in state], parameters)
         return tuple(part[0] for part in final)
 
-    def _sequence(self, where: Where, tensors: Sequence[Any], learns: bool) -> Tensors:
-        form, (batch, order, inverse), masks = self._form, where, list[Tensor]()
+    def _sequence(self, layout: BatchLayout, tensors: Sequence[Any], learns: bool) -> Tensors:
+        form, (batch, order, inverse), masks = self._form, layout, list[Tensor]()
         x, state, parameters = tensors[0], tensors[1 : self._first], tensors[self._first :]
         if not self._batched:
             x, state = x.unsqueeze(1), [part.unsqueeze(1) for part in state]
@@ -97,7 +97,7 @@ class Baseline:
             results = tuple(result.squeeze(1) for result in results)
         if not learns:
             return results
-        return node.around(partial(_again, form, where), masks, len(results), *results, *tensors)
+        return node.around(partial(_again, form, layout), masks, len(results), *results, *tensors)
 
     def _layer_by_layer(
         self,
@@ -130,52 +130,52 @@ class _ModuleWorkload(StockWorkload):
         return "ATen" if self.is_cell else stock.operator_name(self.device, dtype)
 
     def forward(self, inputs: Inputs, on_kernels: bool) -> Callable[[], Tensor]:
-        options = Options(
+        options = CallOptions(
             bidirectional=self.bidirectional, batch_first=self.batch_first, dropout=self.dropout
         )
         cell, x, options = self.cell, inputs.x, STEP if self.is_cell else options
         input = x if inputs.batch_sizes is None else PackedSequence(x, inputs.batch_sizes)
-        where = form.locate(cell, options, input, None, None)
+        layout = form.locate(cell, options, input, None, None)
         tensors = [x, *inputs.state, *cell.arrange(inputs.weights, self.bias)]
         checked = form.check(
-            cell, options, where.batch, tensors, 1 + cell.states, False, self.autocast
+            cell, options, layout.batch, tensors, 1 + cell.states, False, self.autocast
         )
-        call = PreparedCall(checked, where.batch, tensors, selection.GPU, awkward=False)
+        call = PreparedCall(checked, layout.batch, tensors, selection.GPU, awkward=False)
         run: Callable[[], Tensors]
         if not on_kernels:
-            run = partial(Baseline(call, where.batch.steps).run, where, tensors, self.training)
+            run = partial(Baseline(call, layout.batch.steps).run, layout, tensors, self.training)
         elif self.training:
-            run = partial(node.apply, call, where, *tensors)
+            run = partial(node.apply, call, layout, *tensors)
         else:
-            run = partial(call.forward, where, tensors)
+            run = partial(call.forward, layout, tensors)
         return lambda: run()[0]
 
 
 def _workload_of(call: PreparedCall) -> _ModuleWorkload:
-    kind, options = next(iter(call.kinds.values())), call.form.options
+    spec, options = next(iter(call.specs.values())), call.form.options
     is_cell = options.returns == "step"
     return _ModuleWorkload(
-        cell=kind.cell,
-        device=kind.device,
-        dtype=kind.dtype,
-        weight_dtype=kind.parameter_dtype,
-        autocast=None if kind.dtype == kind.parameter_dtype else kind.dtype,
-        input_size=kind.input_size,
-        hidden=kind.hidden,
-        output_width=kind.output_width,
-        size=kind.size,
+        cell=spec.cell,
+        device=spec.device,
+        dtype=spec.dtype,
+        weight_dtype=spec.parameter_dtype,
+        autocast=None if spec.dtype == spec.parameter_dtype else spec.dtype,
+        input_size=spec.input_size,
+        hidden=spec.hidden,
+        output_width=spec.output_width,
+        size=spec.size,
         layers=call.form.layers,
         bidirectional=options.bidirectional,
-        bias=all(kind.present),
+        bias=all(spec.present),
         batch_first=call.form.transposed,
-        packed=kind.ragged == "packed",
+        packed=spec.ragged == "packed",
         is_cell=is_cell,
         dropout=options.dropout,
         window=call.window,
-        tf32=kind.device.type == "cuda" and precision.allows_tf32(not is_cell),
+        tf32=spec.device.type == "cuda" and precision.allows_tf32(not is_cell),
     )
 
 
-def _again(form: Form, where: Where, masks: Sequence[Tensor], *tensors: Any) -> Tensors:
+def _again(form: CallSpec, layout: BatchLayout, masks: Sequence[Tensor], *tensors: Any) -> Tensors:
     in_operators = partial(transformable.run_layer, backend=selection.STOCK)
-    return composed.run(form, where, tensors, in_operators, None, masks)
+    return composed.run(form, layout, tensors, in_operators, None, masks)

@@ -15,7 +15,7 @@ from rnnfuse.calls import detour, precision
 from rnnfuse.calls.workload import Comparisons, Inputs, StockWorkload
 from rnnfuse.cells import Cell
 from rnnfuse.layer import KERNEL_DTYPES, checks
-from rnnfuse.layer.options import STEP, Options
+from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.layer.tensors import describe
 from rnnfuse.layer.values import autocast_dtype
 from rnnfuse.torch_private import (
@@ -41,7 +41,7 @@ def goes_to_cudnn(x: Tensor) -> bool:
 def kernels_win(
     ours: Implementation,
     cell: Cell,
-    options: Options,
+    options: CallOptions,
     x: Tensor,
     batch_sizes: Tensor | None,
     state: Sequence[Tensor],
@@ -114,7 +114,7 @@ class _OperatorWorkload(StockWorkload):
 def _workload_of(
     ours: Implementation,
     cell: Cell,
-    options: Options,
+    options: CallOptions,
     x: Tensor,
     state: Sequence[Tensor],
     parameters: Sequence[Any],

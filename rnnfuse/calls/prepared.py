@@ -9,9 +9,9 @@ from torch import Tensor
 
 from rnnfuse.backends import selection, windows
 from rnnfuse.calls import composed
-from rnnfuse.calls.form import Form, Where, converted, draw_keep
+from rnnfuse.calls.form import BatchLayout, CallSpec, converted, draw_keep
 from rnnfuse.cells import Cell
-from rnnfuse.layer import Backend, Batch, Kernels, Kind, Layer, Results, state_dtype
+from rnnfuse.layer import Backend, Batch, Kernels, Layer, LayerSpec, Results, state_dtype
 from rnnfuse.layer.options import NORM_EPSILON
 from rnnfuse.layer.quantised import Packing, is_quantised
 from rnnfuse.layer.tensors import readable
@@ -56,7 +56,7 @@ def describe_call(
 
 class PreparedCall:
     def __init__(
-        self, form: Form, batch: Batch, tensors: Sequence[Any], backend: str, awkward: bool
+        self, form: CallSpec, batch: Batch, tensors: Sequence[Any], backend: str, awkward: bool
     ) -> None:
         """`awkward` says that calls of this kind have tensors that are not `readable` as given."""
         x, options, directions = tensors[0], form.options, form.options.directions
@@ -77,15 +77,19 @@ class PreparedCall:
             allocator((*form.leading, width), self._carried, x.device) for width in form.widths
         ]
         self._widths = [directions * width for width in form.widths]
-        self._latest: tuple[Any, Where, list[Callable[[], Tensor]]] = None, Where(Batch(0, 0)), []
+        self._latest: tuple[Any, BatchLayout, list[Callable[[], Tensor]]] = (
+            None,
+            BatchLayout(Batch(0, 0)),
+            [],
+        )
         self._layers: _Layers = []
         self.drop_out = _dropout_with_mask(options.dropout)
         self._count = form.layers * directions
 
-        each, self.kinds = directions * len(form.cell.names), {}
+        each, self.specs = directions * len(form.cell.names), {}
         for number in range(form.layers):
             start = self._first + number * each
-            self.kinds[start, start + each] = Kind(
+            self.specs[start, start + each] = LayerSpec(
                 form.cell,
                 x.device,
                 x.dtype,
@@ -112,22 +116,22 @@ class PreparedCall:
         self.window = 2**63 if whole else windows.inference_steps(batch.size, widest, x.is_cpu)
 
     def __str__(self) -> str:
-        kind, options = next(iter(self.kinds.values())), self.form.options
+        spec, options = next(iter(self.specs.values())), self.form.options
         return "fused: " + describe_call(
-            kind.cell,
-            input_size=kind.input_size,
-            hidden=kind.hidden,
+            spec.cell,
+            input_size=spec.input_size,
+            hidden=spec.hidden,
             layers=self.form.layers,
             bidirectional=options.bidirectional,
             is_cell=options.returns == "step",
-            dtype=kind.dtype,
-            device=kind.device,
+            dtype=spec.dtype,
+            device=spec.device,
         )
 
     def _prepare(self, backend: Backend) -> _Layers:
         return [
-            (backend.prepare(kind), slice(*ours), kind.first + kind.directions == self._count)
-            for ours, kind in self.kinds.items()
+            (backend.prepare(spec), slice(*ours), spec.first + spec.directions == self._count)
+            for ours, spec in self.specs.items()
         ]
 
     def _plain_layers(self) -> _Layers:
@@ -148,7 +152,7 @@ class PreparedCall:
         windowed = windows.Windowed(backend, self.window)
         return self._plain_layers() if backend.bounded else self._prepare(windowed)
 
-    def _at_length(self, shape: torch.Size) -> tuple[Any, Where, list[Callable[[], Tensor]]]:
+    def _at_length(self, shape: torch.Size) -> tuple[Any, BatchLayout, list[Callable[[], Tensor]]]:
         """What follows from x's shape: a dense batch, and how to make each result."""
         form, (_, size, batch_first) = self.form, self._batch
         rows = (shape[1], shape[0]) if form.transposed else shape[:-1]
@@ -158,21 +162,21 @@ class PreparedCall:
             makers.append(allocator((*rows, width), self._dtype, self._device))
         self._latest = latest = (
             shape,
-            Where(Batch(steps, size, batch_first)),
+            BatchLayout(Batch(steps, size, batch_first)),
             makers + self._new_states,
         )
         return latest
 
     def forward(
-        self, where: Where | None, tensors: Sequence[Any], saved: list[Any] | None = None
+        self, layout: BatchLayout | None, tensors: Sequence[Any], saved: list[Any] | None = None
     ) -> tuple[Tensor, ...]:
         """The sequences, then the final state. `saved` receives what backward needs.
 
-        A call with no packing, lengths or resets need not say `where`.
+        A call with no packing, lengths or resets need not say `layout`.
         """
         x, latest, keep = tensors[0], self._latest, None
         _, dense, makers = latest if x.shape == latest[0] else self._at_length(x.shape)
-        batch, order, inverse = where or dense
+        batch, order, inverse = layout or dense
         results = []
         for make in makers:
             results.append(make())
@@ -209,7 +213,7 @@ class PreparedCall:
                 sequence.transpose_(0, 1)  # autograd would forbid writing to a view
         return tuple(results)
 
-    def locate(self, x: Tensor) -> Where:
+    def locate(self, x: Tensor) -> BatchLayout:
         """For a call with no packing, lengths or resets."""
         latest = self._latest
         return (latest if x.shape == latest[0] else self._at_length(x.shape))[1]
@@ -246,10 +250,15 @@ class PreparedCall:
             way_in = x, mask, *norm
 
     def backward(
-        self, where: Where, tensors: Sequence[Any], saved: Any, grads: Any, wanted: Sequence[bool]
+        self,
+        layout: BatchLayout,
+        tensors: Sequence[Any],
+        saved: Any,
+        grads: Any,
+        wanted: Sequence[bool],
     ) -> list[Any]:
         """A gradient for each tensor, from those of the results."""
-        form, (batch, order, inverse) = self.form, where
+        form, (batch, order, inverse) = self.form, layout
         x, upstream, grad_final = tensors[0], grads[: self.sequences], grads[self.sequences :]
         grad_x = x.new_empty(x.shape) if wanted[0] else None
         per_step: list[Any] = [x, grad_x, *upstream]
@@ -282,7 +291,9 @@ class PreparedCall:
         return [grad_x, *of_state, *learned]
 
     def again(
-        self, where: Where, saved: Any, run_layer: Callable[[Layer], Results], *tensors: Any
+        self, layout: BatchLayout, saved: Any, run_layer: Callable[[Layer], Results], *tensors: Any
     ) -> tuple[Tensor, ...]:
         each = (len(saved) - 1) // self.form.layers
-        return composed.run(self.form, where, tensors, run_layer, saved[0], saved[2 + each :: each])
+        return composed.run(
+            self.form, layout, tensors, run_layer, saved[0], saved[2 + each :: each]
+        )

@@ -10,13 +10,13 @@ from torch.nn.utils.rnn import PackedSequence
 from rnnfuse.backends.stock import OPERATORS
 from rnnfuse.cells import Cell, Parameters
 from rnnfuse.export import loops, onnx_nodes, stacking
-from rnnfuse.layer.options import Options
+from rnnfuse.layer.options import CallOptions
 from rnnfuse.torch_private import is_tracing
 
 
 def run(
     cell: Cell,
-    options: Options,
+    options: CallOptions,
     widths: list[int],
     input: Any,
     state: Sequence[Tensor] | None,

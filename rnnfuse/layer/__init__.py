@@ -1,7 +1,7 @@
 """What a layer is, to everything above the cells: its batch, its tensors, a backend's contract."""
 
 from rnnfuse.layer.batch import Batch
-from rnnfuse.layer.contract import Backend, BackendUnavailable, Kernels, Kind, NoKernelYet
+from rnnfuse.layer.contract import Backend, BackendUnavailable, Kernels, LayerSpec, NoKernelYet
 from rnnfuse.layer.values import (
     KERNEL_DTYPES,
     Gradients,
@@ -19,8 +19,8 @@ __all__ = [
     "Batch",
     "Gradients",
     "Kernels",
-    "Kind",
     "Layer",
+    "LayerSpec",
     "Needs",
     "NoKernelYet",
     "Results",

@@ -25,7 +25,7 @@ class NoKernelYet(BackendUnavailable):
     """A later call may find one."""
 
 
-class Kind(NamedTuple):
+class LayerSpec(NamedTuple):
     """All that the preparation of a layer may depend on. Never the length."""
 
     cell: Cell
@@ -50,7 +50,7 @@ class Kind(NamedTuple):
     recomputed: bool = False  # whether a pass that saves nothing is still part of training
 
     @classmethod
-    def of(cls, layer: Layer) -> "Kind":
+    def of(cls, layer: Layer) -> "LayerSpec":
         x, batch = layer.x, layer.batch
         return cls(
             layer.cell,
@@ -120,11 +120,11 @@ class Kernels(Protocol):
 
 class Backend(ABC):
     bounded = False  # whether inference needs no temporaries that grow with the length
-    # Whether its `Kernels` also take each list of states, or of their gradients, in `Kind.dtype`.
+    # Whether its `Kernels` also take each list of states, or of their gradients, in `LayerSpec.dtype`.
     narrow_state = False
 
     @abstractmethod
-    def prepare(self, kind: Kind) -> Kernels:
+    def prepare(self, spec: LayerSpec) -> Kernels:
         """Raises `BackendUnavailable` if it has no kernel for this kind."""
 
     @abstractmethod
@@ -140,7 +140,7 @@ class Backend(ABC):
         batch, x, parameters, keep, initial = _admitted(layer, layer.initial)
         sequences = [x.new_empty(len(x), layer.directions * w) for w in layer.sequence_widths]
         final = [part.new_empty(part.shape) for part in initial]
-        kernels = _prepared(self, Kind.of(layer))
+        kernels = _prepared(self, LayerSpec.of(layer))
         tape = kernels.forward(batch, x, parameters, keep, initial, final, sequences, save)
         return Results(sequences, final), tape
 
@@ -152,15 +152,15 @@ class Backend(ABC):
         upstream = admitted(grads.sequences, len(grads.sequences))
         initial = [part.new_empty(part.shape) for part in grad_final]
         x = layer.x.new_empty(layer.x.shape) if needs.x else None
-        learned = _prepared(self, Kind.of(layer)).backward(
+        learned = _prepared(self, LayerSpec.of(layer)).backward(
             *inputs, admitted(tape), upstream, grad_final, initial, x, needs.parameters
         )
         return Gradients(x, initial, layer.cell.by_direction(learned))
 
 
 @lru_cache(maxsize=256)
-def _prepared(backend: Backend, kind: Kind) -> Kernels:
-    return backend.prepare(kind)
+def _prepared(backend: Backend, spec: LayerSpec) -> Kernels:
+    return backend.prepare(spec)
 
 
 def _admitted(

@@ -12,7 +12,7 @@ Returns = Literal["output", "states", "final", "step"]
 NORM_EPSILON = 1e-12
 
 
-class Options(NamedTuple):
+class CallOptions(NamedTuple):
     returns: Returns = "output"
     bidirectional: bool = False
     batch_first: bool = False
@@ -34,7 +34,7 @@ class Options(NamedTuple):
         return self.returns in ("output", "step") and not extra
 
 
-STEP = Options("step")  # the only options that a cell has, and recognised by identity
+STEP = CallOptions("step")  # the only options that a cell has, and recognised by identity
 
 
 def as_results(flat: Sequence[Any], states: int, return_states: bool) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnfuse.layer import checks
-from rnnfuse.layer.options import Options
+from rnnfuse.layer.options import CallOptions
 from rnnfuse.layer.quantised import INFERENCE_ONLY, NO_EXPORT, stored_dtypes
 from rnnfuse.torch_private import has_forward_hooks, is_being_scripted
 
@@ -63,7 +63,7 @@ class LayerOptions(Scriptable):
         self.recurrent_dropout, self.recompute = float(recurrent_dropout), bool(recompute)
 
 
-def options_of(layer: Any, return_states: bool, normalise: bool = False) -> Options:
+def options_of(layer: Any, return_states: bool, normalise: bool = False) -> CallOptions:
     training = layer.training
     fields: tuple[Any, ...] = (
         "states" if return_states else "output",
@@ -77,7 +77,7 @@ def options_of(layer: Any, return_states: bool, normalise: bool = False) -> Opti
         False,
     )
     # The constructor is Python, and a fiftieth of a call of one step.
-    return Options(*fields) if is_compiling() else tuple.__new__(Options, fields)
+    return CallOptions(*fields) if is_compiling() else tuple.__new__(CallOptions, fields)
 
 
 def check_resettable(module: nn.Module) -> None:

@@ -21,7 +21,7 @@ from rnnfuse.calls import detour
 from rnnfuse.calls.inputs import Lengths, Sequences
 from rnnfuse.cells import CELLS
 from rnnfuse.cells.cell import CalledCell
-from rnnfuse.layer.options import Options
+from rnnfuse.layer.options import CallOptions
 from rnnfuse.scan import layers
 from rnnfuse.torch_private import children_of, is_plain_mode, read_linears
 
@@ -40,7 +40,7 @@ def run(
     cells: Iterable[nn.Module],
     cell_kind: type | None,
     sizes: tuple[int, int],
-    options: Options,
+    options: CallOptions,
     input: Sequences,
     state: Sequence[Tensor] | None,
     lengths: Lengths | None = None,

@@ -12,7 +12,7 @@ from rnnfuse.backends import windows
 from rnnfuse.calls.inputs import Lengths, read_batch
 from rnnfuse.cells import CELLS
 from rnnfuse.layer import checks, default_state, padding
-from rnnfuse.layer.options import STEP, Options, as_results
+from rnnfuse.layer.options import STEP, CallOptions, as_results
 from rnnfuse.modules import children
 from rnnfuse.modules import tokens as token_ids
 from rnnfuse.modules.base import (
@@ -178,7 +178,7 @@ class LSWM(_SixMaps):
         if ends is not None or self.padding_idx is not None:
             ids, ends, _ = rows = padding.without_padding(tokens, ends, self.padding_idx)
         returns: Any = "output" if every_step else "final"
-        options = Options(returns, batch_first=True, recompute=self.recompute, streamed=True)
+        options = CallOptions(returns, batch_first=True, recompute=self.recompute, streamed=True)
         parts = children_of(self)
         embedding, norm, sizes = parts["embedding"], parts["norm"], (self.d_model,) * 2
 

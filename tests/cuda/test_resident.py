@@ -15,7 +15,7 @@ from rnnfuse.backends.cuda.resident.tiling import Tiling, Variant
 from rnnfuse.backends.gpu.recurrence import problem_of
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.cells import CELLS
-from rnnfuse.layer import Batch, Kind, Needs
+from rnnfuse.layer import Batch, LayerSpec, Needs
 from tests.emulator import EmulatedDevice
 
 ON_GPU = torch.cuda.is_available()
@@ -238,7 +238,7 @@ def test_a_team_that_the_device_cannot_hold_is_refused():
 def test_more_rows_than_32_bits_count_are_refused():
     case, tiling = one_exchange_case("block")
     layer, _ = case.build(DEVICE)
-    kernels = KernelBackend(kernel_for(case, tiling)).prepare(Kind.of(layer))
+    kernels = KernelBackend(kernel_for(case, tiling)).prepare(LayerSpec.of(layer))
     huge = torch.empty(2**31, 1, case.hidden, device="meta")
     with pytest.raises(ValueError, match="2147483647 rows"):
         kernels.forward(Batch(2**31, 1), huge, layer.parameters[0], None, (), (), [huge], False)

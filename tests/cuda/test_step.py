@@ -17,7 +17,7 @@ from rnnfuse.backends.gpu.recurrence import Columns, problem_of
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.backends.gpu.variables import Pass, recurrence_of
 from rnnfuse.cells import CELLS
-from rnnfuse.layer import Kind, Needs
+from rnnfuse.layer import LayerSpec, Needs
 from tests.emulator import EmulatedDevice
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -136,7 +136,7 @@ def test_empty_batch(cell):
 
 @pytest.mark.parametrize(("directions", "products"), [(1, 3), (2, 4)])
 def test_weights_gradients_share_products(directions, products):
-    kind = Kind.of(Case("lswm", 2, 1, 8, input_size=3, directions=directions).build()[0])
+    kind = LayerSpec.of(Case("lswm", 2, 1, 8, input_size=3, directions=directions).build()[0])
     layout = GradientLayout(kind, Columns.of(kind.cell, sums_vectors=True))
     recurrence = recurrence_of(kind, Pass(True, False, None, None, True, True))
     assert len(layout.of_matrices(recurrence)) == products

@@ -11,7 +11,7 @@ from rnnfuse.accuracy import Case
 from rnnfuse.backends import triton as backend
 from rnnfuse.backends.gpu import sequence
 from rnnfuse.backends.gpu.recurrence import problem_of
-from rnnfuse.layer import Kind
+from rnnfuse.layer import LayerSpec
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -27,7 +27,7 @@ def test_offsets_are_64_bit(monkeypatch):
         )
         x, output = (layer.x.new_empty(stride + 1, layer.hidden) for _ in range(2))
         x[::stride] = layer.x
-        kernels = sequence.KernelBackend(kernel).prepare(Kind.of(layer))
+        kernels = sequence.KernelBackend(kernel).prepare(LayerSpec.of(layer))
         kernels.forward(layer.batch, x, layer.parameters[0], None, (), (), [output], False)
         return output[::stride].clone()
 

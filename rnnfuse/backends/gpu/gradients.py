@@ -8,43 +8,43 @@ from torch import Tensor
 from rnnfuse.backends.gpu.recurrence import Columns, Recurrence
 from rnnfuse.backends.gpu.script import Address, Arena, Matrix, Product, stacked
 from rnnfuse.backends.gpu.variables import GRAD_X, GRADIENTS, ROWS, X_STRIDE, X, blocks_of
-from rnnfuse.layer import Kind
+from rnnfuse.layer import LayerSpec
 from rnnfuse.torch_private import copy_to_each
 
 
 class GradientLayout:
     """A layer's parameter gradients share one allocation, so one product can write to several."""
 
-    def __init__(self, kind: Kind, columns: Columns) -> None:
-        self._kind, self._columns = kind, columns
-        arena, dtype = Arena(GRADIENTS), kind.parameter_dtype
-        shapes = kind.cell.parameter_shapes(kind.input_size, kind.hidden, kind.output_width)
+    def __init__(self, spec: LayerSpec, columns: Columns) -> None:
+        self._spec, self._columns = spec, columns
+        arena, dtype = Arena(GRADIENTS), spec.parameter_dtype
+        shapes = spec.cell.parameter_shapes(spec.input_size, spec.hidden, spec.output_width)
         starts: list[Address | None] = []
         # The shape, strides and offset of each parameter that there is.
         self.parts: list[tuple[tuple[int, ...], tuple[int, ...], int] | None] = []
-        for shape, present in zip(shapes * kind.directions, kind.present, strict=True):
+        for shape, present in zip(shapes * spec.directions, spec.present, strict=True):
             start = arena.take(dtype, prod(shape)) if present else None
             starts.append(start)
             first = start.offset // dtype.itemsize if start else 0
             self.parts.append((shape, (*shape[1:], 1), first) if present else None)
         self.elements = arena.bytes // dtype.itemsize
-        self.blocks = blocks_of(kind, starts, dtype)
+        self.blocks = blocks_of(spec, starts, dtype)
 
     def of_matrices(self, recurrence: Recurrence) -> list[Product]:
-        kind, products = self._kind, []
-        x, width = Matrix(Address(X, kind.dtype), X_STRIDE), kind.cell.inputs * kind.hidden
+        spec, products = self._spec, []
+        x, width = Matrix(Address(X, spec.dtype), X_STRIDE), spec.cell.inputs * spec.hidden
         for direction, start in enumerate(self.blocks.inputs):
             adjoints = self._column(recurrence, direction, 0)._replace(transposed=True)
-            out = Matrix(start, kind.input_size)
-            products.append(Product(adjoints, x, out, width, ROWS, kind.input_size))
-        for direction in range(kind.directions):
+            out = Matrix(start, spec.input_size)
+            products.append(Product(adjoints, x, out, width, ROWS, spec.input_size))
+        for direction in range(spec.directions):
             products += self._of_maps(recurrence, direction)
         return stacked(products)
 
     def of_input(self, recurrence: Recurrence, matrices: list[Address]) -> list[Product]:
-        kind = self._kind
-        size, width = kind.input_size, kind.cell.inputs * kind.hidden
-        out = Matrix(Address(GRAD_X, kind.dtype), size)
+        spec = self._spec
+        size, width = spec.input_size, spec.cell.inputs * spec.hidden
+        out = Matrix(Address(GRAD_X, spec.dtype), size)
         return [
             Product(
                 self._column(recurrence, d, 0), Matrix(start, size), out, ROWS, width, size, d > 0
@@ -54,10 +54,10 @@ class GradientLayout:
 
     def sum_vectors(self, emitted: Tensor, gradients: Tensor) -> None:
         """For a kernel that does not. `emitted` is `[rows, directions, columns, hidden]`."""
-        sums, hidden = emitted.sum(0, dtype=gradients.dtype), self._kind.hidden
+        sums, hidden = emitted.sum(0, dtype=gradients.dtype), self._spec.hidden
         destinations, sources = [], []
         for of_direction, starts in zip(sums, self.blocks.vectors, strict=True):
-            for vector, start in zip(self._kind.cell.vectors, starts, strict=True):
+            for vector, start in zip(self._spec.cell.vectors, starts, strict=True):
                 if start.variable == GRADIENTS:
                     first = start.offset // gradients.itemsize
                     destinations.append(gradients.as_strided((hidden,), (1,), first))
@@ -67,7 +67,7 @@ class GradientLayout:
 
     def _of_maps(self, recurrence: Recurrence, direction: int) -> Iterator[Product]:
         """Neighbouring maps of one matrix and operand, with neighbouring adjoints, are one."""
-        cell, run = self._kind.cell, None
+        cell, run = self._spec.cell, None
         for entry, start in zip(cell.maps, self.blocks.matrices[direction], strict=True):
             rows, columns = recurrence.problem.shape(entry)
             column = self._columns.adjoints[entry.adjoint]
@@ -86,16 +86,16 @@ class GradientLayout:
         return self._slot(recurrence.emitted, self._columns.width, direction, column)
 
     def _operand(self, recurrence: Recurrence, direction: int, operand: int) -> Matrix:
-        cell = self._kind.cell
+        cell = self._spec.cell
         if cell.taped[operand] >= 0:
             return self._slot(recurrence.tape, cell.tape, direction, cell.taped[operand])
         return self._column(recurrence, direction, self._columns.operands[operand])
 
     def _slot(self, rows: Address | None, slots: int, direction: int, slot: int) -> Matrix:
         assert rows is not None
-        hidden = self._kind.hidden
+        hidden = self._spec.hidden
         start = rows + (direction * slots + slot) * hidden
-        return Matrix(start, self._kind.directions * slots * hidden)
+        return Matrix(start, self._spec.directions * slots * hidden)
 
 
 def _following(run: Product) -> tuple[Address, Matrix, Address]:

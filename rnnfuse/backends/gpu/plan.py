@@ -15,7 +15,7 @@ import torch
 from rnnfuse.backends.gpu import cache as disk
 from rnnfuse.backends.gpu.hardware import has_tf32
 from rnnfuse.backends.gpu.recurrence import Kernel, Problem
-from rnnfuse.layer import Kind, Layer
+from rnnfuse.layer import Layer, LayerSpec
 
 _SMALLEST_BATCH = 8
 
@@ -38,23 +38,23 @@ class Config(NamedTuple):
     training: bool
 
     @classmethod
-    def of(cls, kind: Kind, sources: tuple[str, ...], training: bool) -> "Config":
-        options = Options(kind.ragged, kind.resets, kind.dropout, kind.sequences > 1)
-        problem = Problem.of(as_run(kind))._replace(batch=batch_ceiling(kind.size))
+    def of(cls, spec: LayerSpec, sources: tuple[str, ...], training: bool) -> "Config":
+        options = Options(spec.ragged, spec.resets, spec.dropout, spec.sequences > 1)
+        problem = Problem.of(as_run(spec))._replace(batch=batch_ceiling(spec.size))
         return cls(problem, options, sources, training)
 
 
 def config_of(layer: Layer, sources: tuple[str, ...], training: bool = True) -> Config:
-    return Config.of(Kind.of(layer), sources, training)
+    return Config.of(LayerSpec.of(layer), sources, training)
 
 
 def batch_ceiling(size: int) -> int:
     return max(_SMALLEST_BATCH, 1 << (size - 1).bit_length())
 
 
-def as_run(kind: Kind) -> Kind:
+def as_run(spec: LayerSpec) -> LayerSpec:
     """Where eager PyTorch has no TF32, a kernel may not take the liberties that come with it."""
-    return kind._replace(tf32=kind.tf32 and has_tf32(kind.device))
+    return spec._replace(tf32=spec.tf32 and has_tf32(spec.device))
 
 
 class Candidates(NamedTuple):

@@ -16,7 +16,7 @@ from rnnfuse.backends.gpu.autotune import (
 )
 from rnnfuse.backends.gpu.plan import Config, as_run, at_length
 from rnnfuse.backends.gpu.sequence import KernelBackend, empty_tape
-from rnnfuse.layer import Backend, Batch, Kernels, Kind, Layer
+from rnnfuse.layer import Backend, Batch, Kernels, Layer, LayerSpec
 from rnnfuse.torch_private import cudnn_is_deterministic, is_deterministic
 
 __all__ = ["KernelRejectedWarning", "PlannedBackend"]
@@ -30,39 +30,39 @@ class PlannedBackend(Backend):
     def __init__(self, sources: Sequence[str]) -> None:
         self.sources = tuple(sources)
 
-    def prepare(self, kind: Kind) -> Kernels:
-        return _Planned(as_run(kind), self._autotuner(kind, False), self._autotuner(kind, True))
+    def prepare(self, spec: LayerSpec) -> Kernels:
+        return _Planned(as_run(spec), self._autotuner(spec, False), self._autotuner(spec, True))
 
     def empty_tape(self, layer: Layer) -> list[Tensor]:
         return empty_tape(layer)
 
     def backend_for(self, layer: Layer, training: bool) -> Backend:
         """The `KernelBackend` that runs this call, after tuning if that is due."""
-        autotuner, batch = self._autotuner(Kind.of(layer), training), layer.batch
+        autotuner, batch = self._autotuner(LayerSpec.of(layer), training), layer.batch
         autotuner.count(batch.size, batch.steps)
         name = autotuner.kernel_for(batch.size, batch.steps)
         return KernelBackend(autotuner.candidates.kernels[name])
 
     def explain(self, layer: Layer) -> str:
-        autotuners = [self._autotuner(Kind.of(layer), training) for training in (False, True)]
+        autotuners = [self._autotuner(LayerSpec.of(layer), training) for training in (False, True)]
         notes = dict.fromkeys(note for autotuner in autotuners for note in autotuner.exclusions())
         inference, training = (_choice(autotuner, layer.batch.steps) for autotuner in autotuners)
         both = f"{inference} in inference and {training} in training"
         return "; ".join([inference if inference == training else both, *notes])
 
-    def _autotuner(self, kind: Kind, training: bool) -> Autotuner:
-        return autotuner_for(Config.of(kind, self.sources, training))
+    def _autotuner(self, spec: LayerSpec, training: bool) -> Autotuner:
+        return autotuner_for(Config.of(spec, self.sources, training))
 
 
 class _Planned(dict[str, Kernels]):
     """One layer, prepared for each kernel that has been chosen at some length."""
 
-    def __init__(self, kind: Kind, inference: Autotuner, training: Autotuner) -> None:
-        self._kind, self._inference, self._training = kind, inference, training
+    def __init__(self, spec: LayerSpec, inference: Autotuner, training: Autotuner) -> None:
+        self._spec, self._inference, self._training = spec, inference, training
 
     def __missing__(self, name: str) -> Kernels:
         kernel = self._inference.candidates.kernels[name]
-        return self.setdefault(name, KernelBackend(kernel).prepare(self._kind))
+        return self.setdefault(name, KernelBackend(kernel).prepare(self._spec))
 
     def forward(self, batch: Batch, *rest: Any) -> Any:
         saves = rest[-1]

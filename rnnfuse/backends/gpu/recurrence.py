@@ -13,7 +13,7 @@ import torch
 
 from rnnfuse.backends.gpu.script import Address, Arena, Command, EachStep, Number
 from rnnfuse.cells.cell import Cell, Map
-from rnnfuse.layer import Kind, Layer
+from rnnfuse.layer import Layer, LayerSpec
 
 
 class Problem(NamedTuple):
@@ -29,10 +29,10 @@ class Problem(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, kind: Kind) -> "Problem":
-        widths = kind.hidden, kind.output_width
+    def of(cls, spec: LayerSpec) -> "Problem":
+        widths = spec.hidden, spec.output_width
         return cls(
-            kind.cell, *widths, kind.dtype, kind.tf32, kind.size, kind.directions, kind.device
+            spec.cell, *widths, spec.dtype, spec.tf32, spec.size, spec.directions, spec.device
         )
 
     def shape(self, entry: Map) -> tuple[int, int]:
@@ -46,7 +46,7 @@ class Problem(NamedTuple):
 
 
 def problem_of(layer: Layer) -> Problem:
-    return Problem.of(Kind.of(layer))
+    return Problem.of(LayerSpec.of(layer))
 
 
 class Columns(NamedTuple):

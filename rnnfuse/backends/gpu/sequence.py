@@ -39,7 +39,7 @@ from rnnfuse.backends.gpu.variables import (
     recurrence_of,
 )
 from rnnfuse.cells import Parameters
-from rnnfuse.layer import Backend, Batch, Kernels, Kind, Layer
+from rnnfuse.layer import Backend, Batch, Kernels, Layer, LayerSpec
 from rnnfuse.layer.contract import Optionals
 from rnnfuse.torch_private import alias, copy_to_each
 
@@ -56,8 +56,8 @@ class KernelBackend(Backend):
 
     narrow_state = True
 
-    def prepare(self, kind: Kind) -> Kernels:
-        return ScriptedLayer(self.kernel, kind)
+    def prepare(self, spec: LayerSpec) -> Kernels:
+        return ScriptedLayer(self.kernel, spec)
 
     def explain(self, layer: Layer) -> str:
         return self.kernel.name
@@ -75,16 +75,16 @@ class _Bound(NamedTuple):
 class ScriptedLayer:
     """`Kernels` for one kernel. A pass is compiled and laid out when it is first needed."""
 
-    def __init__(self, kernel: Kernel, kind: Kind) -> None:
-        self.kernel, self._kind, cell = kernel, kind, kind.cell
+    def __init__(self, kernel: Kernel, spec: LayerSpec) -> None:
+        self.kernel, self._spec, cell = kernel, spec, spec.cell
         columns = Columns.of(cell, kernel.sums_vectors)
-        self._gradients = GradientLayout(kind, columns)
-        self._tape_shape = kind.directions, cell.tape, kind.hidden
-        self._emitted_shape = kind.directions, columns.width, kind.hidden
-        self._projects = kind.present[0]
-        self._input_width = kind.directions * cell.inputs * kind.hidden
+        self._gradients = GradientLayout(spec, columns)
+        self._tape_shape = spec.directions, cell.tape, spec.hidden
+        self._emitted_shape = spec.directions, columns.width, spec.hidden
+        self._projects = spec.present[0]
+        self._input_width = spec.directions * cell.inputs * spec.hidden
         self._no_state = (None,) * cell.states
-        self._no_gradients = (None,) * len(kind.present)
+        self._no_gradients = (None,) * len(spec.present)
         self._passes: dict[tuple[Any, ...], _Bound] = {}
 
     def forward(
@@ -98,16 +98,16 @@ class ScriptedLayer:
         sequences: Sequence[Tensor],
         save: bool,
     ) -> Sequence[Tensor]:
-        kind = self._kind
+        spec = self._spec
         rows = batch.steps * batch.size if batch.batch_sizes is None else x.shape[0]
         tape = x.new_empty((rows, *self._tape_shape)) if save else None
         if not rows:
-            _pass_on(kind, initial or kind.cell.initial, final)
+            _pass_on(spec, initial or spec.cell.initial, final)
             return () if tape is None else (tape,)
         dense = sequences
         if not all(map(Tensor.is_contiguous, sequences)):  # a window of `batch_first` output
             dense = [part.new_empty(part.shape) for part in sequences]
-        allocate = x.new_empty if kind.input_size else x.new_zeros  # a sum of no terms
+        allocate = x.new_empty if spec.input_size else x.new_zeros  # a sum of no terms
         leaving = final[0].dtype if final else None
         entering = initial[0].dtype if initial else leaving
         self._run(
@@ -137,9 +137,9 @@ class ScriptedLayer:
         grad_x: Tensor | None,
         learns: bool,
     ) -> Parameters:
-        kind, layout = self._kind, self._gradients
+        spec, layout = self._spec, self._gradients
         rows = batch.steps * batch.size if batch.batch_sizes is None else x.shape[0]
-        flat: Any = x.new_empty(layout.elements, dtype=kind.parameter_dtype) if learns else None
+        flat: Any = x.new_empty(layout.elements, dtype=spec.parameter_dtype) if learns else None
         if rows:
             emitted = x.new_empty((rows, *self._emitted_shape))
             dense_x = grad_x if grad_x is None or grad_x.is_contiguous() else x.new_empty(x.shape)
@@ -156,12 +156,12 @@ class ScriptedLayer:
             if learns and not self.kernel.sums_vectors:
                 layout.sum_vectors(emitted, flat)
             if dense_x is not None and not self._projects:
-                adjoints = emitted[:, :, : kind.cell.inputs]
-                torch.sum(adjoints, 1, out=dense_x.view(rows, -1, kind.hidden))
+                adjoints = emitted[:, :, : spec.cell.inputs]
+                torch.sum(adjoints, 1, out=dense_x.view(rows, -1, spec.hidden))
             if grad_x is not None and dense_x is not grad_x:
                 grad_x.copy_(dense_x)  # type: ignore[arg-type]
         else:
-            _pass_on(kind, [0 if grad is None else grad for grad in grad_final], grad_initial)
+            _pass_on(spec, [0 if grad is None else grad for grad in grad_final], grad_initial)
             flat = flat.zero_() if learns else None
         if not learns:
             return self._no_gradients
@@ -179,11 +179,11 @@ class ScriptedLayer:
         parameters: Parameters,
     ) -> None:
         """Lists the variables as variables.py has them. `which` has the fields of a `Pass`."""
-        kind = self._kind
+        spec = self._spec
         if rows > MAX_SIZE:
             raise ValueError(f"a GPU takes {MAX_SIZE} rows (time x batch) at most, not {rows}")
         chosen = self._passes.get(which) or self._lay_out(Pass(*which))
-        x_stride = kind.input_size
+        x_stride = spec.input_size
         if not x.is_contiguous():
             x = x.reshape(rows, -1)
             if self._projects and rows > 1 and x_stride <= x.stride(0) <= MAX_SIZE:
@@ -192,8 +192,8 @@ class ScriptedLayer:
                 x = x.contiguous()
         offsets, lengths = None, batch.lengths
         if batch.batch_sizes is not None:
-            offsets, lengths = packed_tables(batch.batch_sizes, batch.size, kind.device)
-        if kind.parameter_dtype != kind.dtype:
+            offsets, lengths = packed_tables(batch.batch_sizes, batch.size, spec.device)
+        if spec.parameter_dtype != spec.dtype:
             parameters = _cast(parameters, x)
         scratch = x.new_empty(chosen.scratch) if chosen.scratch else None
         variables: Variables = [
@@ -201,21 +201,21 @@ class ScriptedLayer:
             *(offsets, lengths, batch.restarts, *others, *parameters),
         ]
         if not chosen.run(variables):
-            _run_awkward(chosen, variables, kind.device)
+            _run_awkward(chosen, variables, spec.device)
 
     def _lay_out(self, which: Pass) -> _Bound:
-        kind, layout, scratch = self._kind, self._gradients, Arena(SCRATCH)
-        recurrence = recurrence_of(kind, which)
-        before, after = [] if which.backward else _input_products(kind), []
+        spec, layout, scratch = self._spec, self._gradients, Arena(SCRATCH)
+        recurrence = recurrence_of(spec, which)
+        before, after = [] if which.backward else _input_products(spec), []
         if which.needs_x:
-            after += layout.of_input(recurrence, parameters_of(kind).inputs)
+            after += layout.of_input(recurrence, parameters_of(spec).inputs)
         if which.backward and which.trains:
             after += layout.of_matrices(recurrence)
             has_vectors = any(v.variable == GRADIENTS for v in chain(*layout.blocks.vectors))
             if self.kernel.sums_vectors and has_vectors:
                 recurrence = replace(recurrence, vector_gradients=layout.blocks.vectors)
         before, after = ([p for p in some if 0 not in (p.k, p.n)] for some in (before, after))
-        script = Script([*before, *self.kernel.commands(recurrence, scratch), *after], kind.tf32)
+        script = Script([*before, *self.kernel.commands(recurrence, scratch), *after], spec.tf32)
 
         launches = script.each(Run)
         alignments = {
@@ -225,21 +225,21 @@ class ScriptedLayer:
             if isinstance(argument, Address) and argument.dtype.is_floating_point
         }
         script = script._replace(alignments=sorted(alignments.items()))
-        run: Callable[[Variables], bool] = Replayer(script, kind.device)
+        run: Callable[[Variables], bool] = Replayer(script, spec.device)
         if isinstance(launches[0].kernel, Loaded):
             from rnnfuse.backends.gpu.issue import issuer
 
             run = issuer(script, launches[0].kernel.gpu)
-        bound = _Bound(run, script.alignments, scratch.bytes // kind.dtype.itemsize)
+        bound = _Bound(run, script.alignments, scratch.bytes // spec.dtype.itemsize)
         return self._passes.setdefault(which, bound)
 
 
-def _input_products(kind: Kind) -> list[Product]:
-    size, width = kind.input_size, kind.cell.inputs * kind.hidden
-    x, inputs = Matrix(Address(X, kind.dtype), X_STRIDE), Address(PER_ROW, kind.dtype)
+def _input_products(spec: LayerSpec) -> list[Product]:
+    size, width = spec.input_size, spec.cell.inputs * spec.hidden
+    x, inputs = Matrix(Address(X, spec.dtype), X_STRIDE), Address(PER_ROW, spec.dtype)
     products = []
-    for direction, start in enumerate(parameters_of(kind).inputs):
-        out = Matrix(inputs + direction * width, kind.directions * width)
+    for direction, start in enumerate(parameters_of(spec).inputs):
+        out = Matrix(inputs + direction * width, spec.directions * width)
         products.append(Product(x, Matrix(start, size, transposed=True), out, ROWS, size, width))
     return products
 
@@ -269,11 +269,11 @@ def _run_awkward(chosen: _Bound, variables: Variables, device: torch.device) -> 
             raise RuntimeError(f"rnnfuse's kernels were not loaded for {device}")
 
 
-def _pass_on(kind: Kind, entering: Sequence[Tensor | int], leaving: Sequence[Tensor]) -> None:
+def _pass_on(spec: LayerSpec, entering: Sequence[Tensor | int], leaving: Sequence[Tensor]) -> None:
     """With no steps, the state leaves as it entered."""
-    ours = slice(kind.first, kind.first + kind.directions)
-    widths = kind.cell.state_widths(kind.hidden, kind.output_width)
+    ours = slice(spec.first, spec.first + spec.directions)
+    widths = spec.cell.state_widths(spec.hidden, spec.output_width)
     for source, destination, width in zip(entering, leaving, widths, strict=False):
-        if size := kind.size * width:
+        if size := spec.size * width:
             value = source if isinstance(source, int) else source.view(-1, size)[ours]
             destination.view(-1, size)[ours] = value

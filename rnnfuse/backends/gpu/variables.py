@@ -7,7 +7,7 @@ import torch
 
 from rnnfuse.backends.gpu.recurrence import Problem, Recurrence
 from rnnfuse.backends.gpu.script import STEPS, Address, Size
-from rnnfuse.layer import Kind, state_dtype
+from rnnfuse.layer import LayerSpec, state_dtype
 
 # After `TURN` and `STEPS`. `NOTHING` is always `None`. `PER_ROW` is the inputs after their product,
 # or what backward emits.
@@ -26,8 +26,8 @@ class Blocks(NamedTuple):
     vectors: list[list[Address]]
 
 
-def blocks_of(kind: Kind, starts: Sequence[Address | None], dtype: torch.dtype) -> Blocks:
-    cell, shape, blocks = kind.cell, Problem.of(kind).shape, Blocks([], [], [])
+def blocks_of(spec: LayerSpec, starts: Sequence[Address | None], dtype: torch.dtype) -> Blocks:
+    cell, shape, blocks = spec.cell, Problem.of(spec).shape, Blocks([], [], [])
     for first in range(0, len(starts), len(cell.names)):
         inputs, *others = starts[first : first + len(cell.names)]
         cursors = [start or Address(NOTHING, dtype) for start in others]
@@ -39,14 +39,14 @@ def blocks_of(kind: Kind, starts: Sequence[Address | None], dtype: torch.dtype) 
             cursors[entry.matrix] += shape(entry)[0] * shape(entry)[1]
         for vector in cell.vectors:
             blocks.vectors[-1].append(cursors[cell.matrices + vector.tensor])
-            cursors[cell.matrices + vector.tensor] += kind.hidden
+            cursors[cell.matrices + vector.tensor] += spec.hidden
     return blocks
 
 
-def parameters_of(kind: Kind) -> Blocks:
-    first = ENTERING + 2 * kind.cell.states + kind.sequences
-    starts = [Address(first + k, kind.dtype) if has else None for k, has in enumerate(kind.present)]
-    return blocks_of(kind, starts, kind.dtype)
+def parameters_of(spec: LayerSpec) -> Blocks:
+    first = ENTERING + 2 * spec.cell.states + spec.sequences
+    starts = [Address(first + k, spec.dtype) if has else None for k, has in enumerate(spec.present)]
+    return blocks_of(spec, starts, spec.dtype)
 
 
 class Pass(NamedTuple):
@@ -60,38 +60,38 @@ class Pass(NamedTuple):
     needs_x: bool
 
 
-def recurrence_of(kind: Kind, which: Pass) -> Recurrence:
-    states, parameters, backward = kind.cell.states, parameters_of(kind), which.backward
-    widths = kind.cell.state_widths(kind.hidden, kind.output_width)
+def recurrence_of(spec: LayerSpec, which: Pass) -> Recurrence:
+    states, parameters, backward = spec.cell.states, parameters_of(spec), which.backward
+    widths = spec.cell.state_widths(spec.hidden, spec.output_width)
 
     def own_part(first: int, dtype: torch.dtype | None) -> list[Address]:
         """Of the whole stack's state."""
-        dtype, before = dtype or state_dtype(kind.dtype), kind.first * kind.size
+        dtype, before = dtype or state_dtype(spec.dtype), spec.first * spec.size
         return [Address(first + k, dtype) + before * width for k, width in enumerate(widths)]
 
     def optional(present: object, variable: int, dtype: torch.dtype) -> Address | None:
         return Address(variable, dtype) if present else None
 
     first_sequence = ENTERING + 2 * states
-    sequences = range(first_sequence, first_sequence + kind.sequences) or [NOTHING]
+    sequences = range(first_sequence, first_sequence + spec.sequences) or [NOTHING]
     return Recurrence(
-        problem=Problem.of(kind),
+        problem=Problem.of(spec),
         backward=backward,
         one_step=which.one_step,
-        reverse=kind.reverse,
-        time_stride=1 if kind.batch_first else kind.size,
-        batch_stride=STEPS if kind.batch_first else 1,
-        offsets=optional(kind.ragged == "packed", OFFSETS, torch.int64),
-        lengths=optional(kind.ragged, LENGTHS, torch.int64),
-        restarts=optional(kind.resets, RESTARTS, torch.uint8),
-        keep=own_part(KEEP, None)[0] if kind.dropout else None,
-        tape=optional(backward or which.trains, TAPE, kind.dtype),
+        reverse=spec.reverse,
+        time_stride=1 if spec.batch_first else spec.size,
+        batch_stride=STEPS if spec.batch_first else 1,
+        offsets=optional(spec.ragged == "packed", OFFSETS, torch.int64),
+        lengths=optional(spec.ragged, LENGTHS, torch.int64),
+        restarts=optional(spec.resets, RESTARTS, torch.uint8),
+        keep=own_part(KEEP, None)[0] if spec.dropout else None,
+        tape=optional(backward or which.trains, TAPE, spec.dtype),
         matrices=parameters.matrices,
         vectors=parameters.vectors,
         entering=own_part(ENTERING, which.entering),
         leaving=own_part(ENTERING + states, which.leaving),
-        sequences=[Address(variable, kind.dtype) for variable in sequences],
-        inputs=optional(not backward, PER_ROW if parameters.inputs else X, kind.dtype),
+        sequences=[Address(variable, spec.dtype) for variable in sequences],
+        inputs=optional(not backward, PER_ROW if parameters.inputs else X, spec.dtype),
         shares_inputs=not backward and not parameters.inputs,
-        emitted=optional(backward, PER_ROW, kind.dtype),
+        emitted=optional(backward, PER_ROW, spec.dtype),
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from rnnfuse.autograd import higher, node
 from rnnfuse.backends import selection
 from rnnfuse.calls.precision import allows_tf32
-from rnnfuse.layer import Batch, Kind, Layer
+from rnnfuse.layer import Batch, Layer, LayerSpec
 from rnnfuse.layer.tensors import admitted
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.compiler.columns import Columns, Product
@@ -110,7 +110,7 @@ class CellKernel:
     def prepare(self, settings: Settings) -> "_Prepared":
         # TF32 keeps as many bits of an operand as either 16-bit type.
         takes_tf32 = self._device.type == "cuda" and self.dtype == torch.float32
-        kind = Kind(
+        spec = LayerSpec(
             cell=self.cell,
             device=self._device,
             dtype=self.dtype,
@@ -130,7 +130,7 @@ class CellKernel:
             sequences=self._recurrence.returned,
             tf32=takes_tf32 and (self._is_16_bit or allows_tf32(False)),
         )
-        return _Prepared(self, _Launch(kind, settings.backend, settings.recompute))
+        return _Prepared(self, _Launch(spec, settings.backend, settings.recompute))
 
 
 def _zeros(known: Known) -> Tensor:
@@ -139,15 +139,15 @@ def _zeros(known: Known) -> Tensor:
 
 class _Prepared:
     def __init__(self, kernel: CellKernel, launch: "_Launch") -> None:
-        self._kernel, self.launch, kind = kernel, launch, launch.kind
+        self._kernel, self.launch, spec = kernel, launch, launch.spec
         with torch.inference_mode(False):
-            zero = torch.zeros((), dtype=kind.dtype, device=kind.device)
-        self._zeros = zero.expand(kind.size, kind.hidden)
+            zero = torch.zeros((), dtype=spec.dtype, device=spec.device)
+        self._zeros = zero.expand(spec.size, spec.hidden)
         self.is_bounded = kernel.works_in_place and selection.get(launch.backend).bounded
 
     def __call__(self, given: Arguments, known: dict[Node, Any], fills: bool) -> Computed:
         kernel, launch = self._kernel, self.launch
-        known[_ZEROS], size = self._zeros, launch.kind.size
+        known[_ZEROS], size = self._zeros, launch.spec.size
         x = kernel._gatherer.side_by_side(kernel._x, known, given.steps, size)
         tensors = [x, *[take(known) for take in kernel._initial + kernel._weights]]
         results = launch(Batch(given.steps, size, lengths=given.lengths), tensors)
@@ -162,24 +162,24 @@ class _Prepared:
         )
 
     def explain(self, given: Arguments) -> Description:
-        cell, kind = self._kernel.cell, self.launch.kind
-        blank = torch.empty((), dtype=kind.dtype, device=kind.device)
+        cell, spec = self._kernel.cell, self.launch.spec
+        blank = torch.empty((), dtype=spec.dtype, device=spec.device)
         layer = Layer(
             cell,
-            Batch(given.steps, kind.size, lengths=given.lengths),
-            blank.expand(given.steps * kind.size, kind.input_size),
-            [blank.expand(1, kind.size, kind.hidden)] * cell.states,
-            [[blank if present else None for present in kind.present]],
-            reverse=kind.reverse,
-            return_states=kind.sequences > 1,
-            tf32=kind.tf32,
+            Batch(given.steps, spec.size, lengths=given.lengths),
+            blank.expand(given.steps * spec.size, spec.input_size),
+            [blank.expand(1, spec.size, spec.hidden)] * cell.states,
+            [[blank if present else None for present in spec.present]],
+            reverse=spec.reverse,
+            return_states=spec.sequences > 1,
+            tf32=spec.tf32,
         )
-        precision = "TF32" if kind.tf32 else str(kind.dtype).removeprefix("torch.")
-        projected = (cell.inputs - cell.unprojected) * kind.present[0]
+        precision = "TF32" if spec.tf32 else str(spec.dtype).removeprefix("torch.")
+        projected = (cell.inputs - cell.unprojected) * spec.present[0]
         assert cell.generated
         return Description(
-            f"{precision} on {kind.device}: {selection.get(self.launch.backend).explain(layer)}",
-            f"at width {kind.hidden}: stages {cell.stages}, products of the input {projected}, "
+            f"{precision} on {spec.device}: {selection.get(self.launch.backend).explain(layer)}",
+            f"at width {spec.hidden}: stages {cell.stages}, products of the input {projected}, "
             f"of the state {len(cell.maps)}, row reductions {len(cell.norms)}, "
             f"saved for backward {cell.tape}",
             cell.generated.cpp,
@@ -193,12 +193,12 @@ class _Launch:
     slots for every step, and then all of them after the last.
     """
 
-    def __init__(self, kind: Kind, backend: str, recompute: bool) -> None:
-        self.kind, self.backend, self.sequences = kind, backend, kind.sequences
-        self._first = 1 + kind.cell.states
-        self._inferring = self._training = selection.get(backend).prepare(kind)
+    def __init__(self, spec: LayerSpec, backend: str, recompute: bool) -> None:
+        self.spec, self.backend, self.sequences = spec, backend, spec.sequences
+        self._first = 1 + spec.cell.states
+        self._inferring = self._training = selection.get(backend).prepare(spec)
         if recompute:
-            self._training = selection.get(backend, True).prepare(kind)
+            self._training = selection.get(backend, True).prepare(spec)
 
     def __call__(self, batch: Batch, tensors: Sequence[Any]) -> Sequence[Tensor]:
         tensors = admitted(tensors, 1)
@@ -249,4 +249,4 @@ class _Launch:
     def layer(self, batch: Batch, tensors: Sequence[Any]) -> Layer:
         rows, parameters = tensors[0].flatten(0, 1), [tensors[self._first :]]
         state = [part[None] for part in tensors[1 : self._first]]
-        return Layer(self.kind.cell, batch, rows, state, parameters, None, self.kind.reverse, True)
+        return Layer(self.spec.cell, batch, rows, state, parameters, None, self.spec.reverse, True)
