@@ -538,9 +538,11 @@ class BeforeLoading:
     whether that came from `state_dict()`.
     """
 
-    def _load_from_state_dict(self: Any, given: Any, prefix: str, facts: Any, *rest: Any) -> None:
-        self._before_loading(given, prefix, "version" in facts)
-        super()._load_from_state_dict(given, prefix, facts, *rest)  # type: ignore[misc]
+    def _load_from_state_dict(
+        self: Any, given: Any, prefix: str, metadata: Any, *rest: Any
+    ) -> None:
+        self._before_loading(given, prefix, "version" in metadata)
+        super()._load_from_state_dict(given, prefix, metadata, *rest)  # type: ignore[misc]
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

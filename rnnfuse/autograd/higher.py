@@ -30,7 +30,7 @@ def reference(layer: Layer) -> Results:
     return loop.run_widened(layer, lambda steps: _Stack.apply(*steps))
 
 
-def pull_back(
+def vjp(
     function: Callable[..., Tensors],
     primals: Sequence[Any],
     wanted: Sequence[bool],

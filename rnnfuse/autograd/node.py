@@ -28,7 +28,7 @@ class Call(Protocol):
         self, layout: Any, tensors: Sequence[Any], saved: Any, grads: Any, wanted: Sequence[bool]
     ) -> list[Any]: ...
 
-    def again(
+    def recompute(
         self, layout: Any, saved: Any, run_layer: Callable[[Layer], Results], *tensors: Any
     ) -> Tensors:
         """Forward once more, with the same dropout, in steps that autograd sees."""
@@ -42,7 +42,7 @@ class rnnfuse_call(torch.autograd.Function):
         saved: list[Any] = []
         results = call.forward(layout, tensors, saved)
         everything = *tensors, *saved
-        ctx.call, ctx.layout, ctx.facts = call, layout, describe(everything, -1)
+        ctx.call, ctx.layout, ctx.tensor_key = call, layout, describe(everything, -1)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*everything)
         return results
@@ -52,10 +52,10 @@ class rnnfuse_call(torch.autograd.Function):
         call, layout, everything = ctx.call, ctx.layout, ctx.saved_tensors
         wanted = ctx.needs_input_grad[2:]
         tensors, saved = everything[: len(wanted)], everything[len(wanted) :]
-        facts = describe(everything, -1) if is_plain_mode() else None
-        unchanged = facts and facts[1:] == ctx.facts[1:]
+        tensor_key = describe(everything, -1) if is_plain_mode() else None
+        unchanged = tensor_key and tensor_key[1:] == ctx.tensor_key[1:]
         if unchanged and not torch.is_grad_enabled() and (upstream := describe(grads, -1)):
-            if facts and facts[0]:
+            if tensor_key and tensor_key[0]:
                 tensors, saved = readable(tensors, 1), readable(saved)
             grads = readable(grads, call.sequences) if upstream[0] else grads  # type: ignore
             return None, None, *call.backward(layout, tensors, saved, grads, wanted)
@@ -63,24 +63,24 @@ class rnnfuse_call(torch.autograd.Function):
         # batched ones, a transform, and a model or tape that has changed since forward.
         run_layer: Any = partial(transformable.run_layer, backend=call.backend)
         run_layer = higher.reference if unchanged and torch.is_grad_enabled() else run_layer
-        again = partial(call.again, layout, saved, run_layer)
-        return None, None, *higher.pull_back(again, tensors, will_be_used(ctx, tensors), grads)
+        recompute = partial(call.recompute, layout, saved, run_layer)
+        return None, None, *higher.vjp(recompute, tensors, will_be_used(ctx, tensors), grads)
 
 
 class rnnfuse_stock_call(torch.autograd.Function):
     """Stands between the results of PyTorch's own operator and their user.
 
     An ordinary backward pass goes on into that operator's. What cuDNN cannot do goes around it,
-    through `again`: higher derivatives, batched gradients, and an output that was overwritten.
+    through `recompute`: higher derivatives, batched gradients, and an output that was overwritten.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, again: Callable[..., Tensors], masks: Sequence[Tensor], count: int, *both: Any
+        ctx: Any, recompute: Callable[..., Tensors], masks: Sequence[Tensor], count: int, *both: Any
     ) -> Tensors:
         """`both` are `count` results, then the call's tensors."""
         results = tuple(map(_ALIAS, both[:count]))
-        ctx.again, ctx.watched = again, results[0].detach()
+        ctx.recompute, ctx.watched = recompute, results[0].detach()
         ctx.watched.data = results[0].new_empty(0)  # still counts its writes, and holds no memory
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*both[count:], *masks)
@@ -93,8 +93,8 @@ class rnnfuse_stock_call(torch.autograd.Function):
         if ordinary and not write_count(ctx.watched):
             return None, None, None, *grads, *[None] * len(wanted)
         saved = ctx.saved_tensors
-        again = partial(ctx.again, saved[len(wanted) :])
-        pulled = higher.pull_back(again, saved[: len(wanted)], wanted, grads)
+        recompute = partial(ctx.recompute, saved[len(wanted) :])
+        pulled = higher.vjp(recompute, saved[: len(wanted)], wanted, grads)
         return *[None] * (3 + len(grads)), *pulled
 
 

@@ -92,10 +92,10 @@ def _without_tape(
 ) -> list[Tensor]:
     """Backward by running forward again, under autograd."""
     wanted = [k in signature.computed(needs) for k in range(len(inputs))]
-    again, upstream = partial(_flat, run, signature), [*grads.sequences, *grads.final]
+    recompute, upstream = partial(_flat, run, signature), [*grads.sequences, *grads.final]
     # A compiler's graph pool takes only what the calling thread allocates.
     with torch_private.with_autograd(), torch.no_grad(), set_multithreading_enabled(False):
-        computed = higher.pull_back(again, [part.detach() for part in inputs], wanted, upstream)
+        computed = higher.vjp(recompute, [part.detach() for part in inputs], wanted, upstream)
     return _unshared(computed)
 
 

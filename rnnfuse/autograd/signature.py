@@ -24,7 +24,7 @@ _CONSTANTS = 4  # the last tensors of a layer, which have no gradient
 
 
 class Signature(NamedTuple):
-    """The tensors are x, the state, the parameters, then `keep` and those of the batch."""
+    """The tensors are x, the state, the parameters, then `dropout_mask` and those of the batch."""
 
     cell: str
     backend: str  # whose tape this is; without one, the tensors' device decides
@@ -42,7 +42,7 @@ class Signature(NamedTuple):
 
     def layer(self, tensors: Sequence[Tensor]) -> Layer:
         cell, given = CELLS[self.cell], iter(tensors[1 + CELLS[self.cell].states :])
-        *parameters, keep, batch_sizes, lengths, restarts = (
+        *parameters, dropout_mask, batch_sizes, lengths, restarts = (
             next(given) if present else None for present in self.present[1 + cell.states :]
         )
         return Layer(
@@ -51,7 +51,7 @@ class Signature(NamedTuple):
             tensors[0],
             tensors[1 : 1 + cell.states],
             cell.by_direction(parameters),
-            keep,
+            dropout_mask,
             self.reverse,
             self.return_states,
             self.tf32,
@@ -89,7 +89,7 @@ class Signature(NamedTuple):
 def flatten(layer: Layer, backend: str, recompute: bool) -> tuple[Signature, list[Tensor]]:
     batch = layer.batch
     optional = [layer.x, *layer.initial, *(p for direction in layer.parameters for p in direction)]
-    optional += [layer.keep, batch.batch_sizes, batch.lengths, batch.restarts]
+    optional += [layer.dropout_mask, batch.batch_sizes, batch.lengths, batch.restarts]
     tensors = [tensor for tensor in optional if tensor is not None]
     # Inside a transform, a tensor does not show that an outer level wants its gradient.
     save = torch.is_grad_enabled() and (

@@ -72,7 +72,7 @@ class _FusedGradient(torch.autograd.Function):
         pairs = zip(ctx.signature.computed(ctx.needs), grads, strict=True)
         given = {position: grad for position, grad in pairs if grad is not None}
         gradients = partial(_by_reference, ctx.signature, list(given))
-        pulled = higher.pull_back(gradients, saved, wanted[: len(saved)], list(given.values()))
+        pulled = higher.vjp(gradients, saved, wanted[: len(saved)], list(given.values()))
         return None, None, *pulled, *[None] * (len(wanted) - len(saved))
 
     @staticmethod
@@ -88,9 +88,7 @@ def _by_reference(signature: Signature, positions: Sequence[int], *tensors: Tens
         return *sequences, *final
 
     inputs, upstream = tensors[: signature.inputs], tensors[signature.inputs :]
-    pulled = higher.pull_back(
-        results, inputs, [k in positions for k in range(len(inputs))], upstream
-    )
+    pulled = higher.vjp(results, inputs, [k in positions for k in range(len(inputs))], upstream)
     return tuple(grad for grad in pulled if grad is not None)
 
 
@@ -132,7 +130,9 @@ def _in_aten(tensors: Sequence[Tensor], *fields: Any) -> Any:
     """A layer that `torch.nn` has is unrolled as that is, for runtimes that know only ATen."""
     signature = Signature(*fields)
     layer = signature.layer(tensors)
-    plain = layer.batch.ragged is None and layer.batch.restarts is None and layer.keep is None
+    plain = (
+        layer.batch.ragged is None and layer.batch.restarts is None and layer.dropout_mask is None
+    )
     if signature.save or not (plain and layer.cell.stock and isinstance(signature.steps, int)):
         return NotImplemented
     sequences, final = loop.run(layer)

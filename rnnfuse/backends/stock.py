@@ -86,13 +86,18 @@ class Stack:
         self._for_cudnn: tuple[Layout, int, tuple[Any, ...]] | None = None
 
     def run(
-        self, batch: Batch, x: Tensor, state: Sequence[Tensor], parameters: Parameters, learns: bool
+        self,
+        batch: Batch,
+        x: Tensor,
+        state: Sequence[Tensor],
+        parameters: Parameters,
+        requires_grad: bool,
     ) -> tuple[Tensor, Tensors]:
         """The output, in x's dtype, and the final state, from time-major or packed `x`. An empty
-        state is zero. cuDNN has a backward pass only in training mode, so that follows `learns`.
+        state is zero. cuDNN has a backward pass only in training mode, so that follows `requires_grad`.
         """
         if x.dtype != self._dtype:
-            output, final = self.run(batch, x.to(self._dtype), state, parameters, learns)
+            output, final = self.run(batch, x.to(self._dtype), state, parameters, requires_grad)
             return output.to(x.dtype), final
         weights: Any = list(map(parameters.__getitem__, self._places))
         state = [(s if s.dtype == x.dtype else s.to(x.dtype)).contiguous() for s in state]
@@ -103,17 +108,17 @@ class Stack:
             casts = weights[0].dtype != x.dtype
             if casts or not layout.holds(weights):
                 h, c = state[0], state[1] if len(state) > 1 else None
-                rest: Any = 0.0, learns, both, [] if sizes is None else sizes.tolist(), None
+                rest: Any = 0.0, requires_grad, both, [] if sizes is None else sizes.tolist(), None
                 # Given no buffer, autocast casts the weights into one, as it does for `torch.nn`.
                 with torch.autocast(x.device.type, x.dtype) if casts else without_autocast():
-                    flat = None if casts else layout.gather(weights, learns)
+                    flat = None if casts else layout.gather(weights, requires_grad)
                     output, *final = cudnn_rnn(x, weights, each, flat, h, c, *settings, *rest)
                 return output, final[: len(state)]
         if weights[0].dtype != x.dtype:
             weights = [weight.to(x.dtype) for weight in weights]
         with without_autocast():
             name, hx = str(self._spec.cell.stock), state if state[1:] else state[0]
-            rest = hx, weights, self._biased, self._layers, 0.0, learns, both
+            rest = hx, weights, self._biased, self._layers, 0.0, requires_grad, both
             if sizes is None:
                 output, *final = _operator(name, "input")(x, *rest, False)
             else:
@@ -139,13 +144,13 @@ def _stack_of_one(spec: LayerSpec) -> Stack:
 def run_layer(layer: Layer) -> Results:
     """A layer that `can_run`, in steps that autograd sees."""
     batch, x, parameters = layer.batch, layer.x, [p for given in layer.parameters for p in given]
-    learns = torch.is_grad_enabled() and any_requires_grad(x, *layer.initial, *parameters)
+    requires_grad = torch.is_grad_enabled() and any_requires_grad(x, *layer.initial, *parameters)
     output, final = _stack_of_one(LayerSpec.of(layer)).run(
         batch,
         batch.by_time(x) if batch.batch_sizes is None else x,
         layer.initial,
         parameters,
-        learns,
+        requires_grad,
     )
     return Results([output.flatten(0, -2)], [part.to(layer.initial[0].dtype) for part in final])
 

@@ -98,7 +98,7 @@ class _WindowedKernels:
         batch: Batch,
         x: Tensor,
         parameters: Parameters,
-        keep: Tensor | None,
+        dropout_mask: Tensor | None,
         initial: Sequence[Tensor],
         final: Sequence[Tensor],
         sequences: Sequence[Tensor],
@@ -113,7 +113,7 @@ class _WindowedKernels:
         prefer_huge_pages(sequences)
         for d, (kernels, ours, order) in enumerate(self._directions):
             states, (mask, *ends), windows = self._of_direction(
-                d, batch, tape, [keep, *final, *initial], [x], sequences
+                d, batch, tape, [dropout_mask, *final, *initial], [x], sequences
             )
             for entering, given in zip(states[0], ends[len(final) :], strict=False):
                 entering.copy_(given)
@@ -131,19 +131,24 @@ class _WindowedKernels:
         batch: Batch,
         x: Tensor,
         parameters: Parameters,
-        keep: Tensor | None,
+        dropout_mask: Tensor | None,
         tape: Sequence[Tensor],
         grad_sequences: Optionals,
         grad_final: Optionals,
         grad_initial: Sequence[Tensor],
         grad_x: Tensor | None,
-        learns: bool,
+        requires_grad: bool,
     ) -> Parameters:
         learned: list[Tensor | None] = []
         prefer_huge_pages([grad_x])
         for d, (kernels, ours, order) in enumerate(self._directions):
             states, (mask, *ends), windows = self._of_direction(
-                d, batch, tape, [keep, *grad_final, *grad_initial], [x, grad_x], grad_sequences
+                d,
+                batch,
+                tape,
+                [dropout_mask, *grad_final, *grad_initial],
+                [x, grad_x],
+                grad_sequences,
             )
             carried, result = ends[: len(tape)], ends[len(tape) :]
             totals: list[Tensor] = []
@@ -155,7 +160,9 @@ class _WindowedKernels:
                     unused.append(rows.new_empty(*rows.shape[:-1], width))
                 steps = kernels.forward(*inputs, states[n], passed, unused, True)
                 share = rows.new_empty(rows.shape) if d and grad is not None else grad
-                shares = kernels.backward(*inputs, steps, upstream, carried, passed, share, learns)
+                shares = kernels.backward(
+                    *inputs, steps, upstream, carried, passed, share, requires_grad
+                )
                 if share is not grad:
                     grad += share
                 carried, summed = passed, []

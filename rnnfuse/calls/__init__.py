@@ -75,8 +75,8 @@ def run(
         autocast = precision.autocast(
             cell, options is STEP, tensors, len(tensors) - len(parameters)
         )
-    facts = describe(tensors, -1 if options is STEP else 1 if options.batch_first else 0)
-    if facts is None or x is None:
+    tensor_key = describe(tensors, -1 if options is STEP else 1 if options.batch_first else 0)
+    if tensor_key is None or x is None:
         return detour.run(cell, options, input, state, parameters, lengths, resets, may_decline)
     if ragged:
         layout = form.locate(cell, options, input, lengths, resets)
@@ -85,14 +85,14 @@ def run(
         ragged = layout.batch.size, x is input, lengths is None, resets is None
     tf32 = x.is_cuda and precision.allows_tf32(cell.like_torch and options is not STEP)
     split = None if state is None else len(parameters)
-    key = cell, options, facts, split, ragged, autocast, tf32, current.forced, kernels_won
+    key = cell, options, tensor_key, split, ragged, autocast, tf32, current.forced, kernels_won
     prepared = _prepared.get(key)
     try:
         if prepared is None:
             batch = (layout or form.locate(cell, options, input, None, None)).batch
             first, stateless = len(tensors) - len(parameters), state is None
             checked = form.check(cell, options, batch, tensors, first, stateless, autocast)
-            prepared = _prepare(checked, batch, tensors, bool(facts[0]), kernels_won)
+            prepared = _prepare(checked, batch, tensors, bool(tensor_key[0]), kernels_won)
             prepared = _prepared.setdefault(key, prepared)
         call, baseline = prepared
         if isinstance(call, _NoKernel):
@@ -121,14 +121,14 @@ def run(
 
 
 def _prepare(
-    checked: form.CallSpec, batch: Batch, tensors: list[Any], awkward: bool, kernels_won: bool
+    checked: form.CallSpec, batch: Batch, tensors: list[Any], needs_copy: bool, kernels_won: bool
 ) -> tuple[PreparedCall | _NoKernel, Baseline | None]:
     if len(_prepared) >= _MOST_PREPARED:
         _prepared.clear()
     backend = selection.choose(tensors[0])
     if backend == selection.REFERENCE or batch.size == 0:
         return _NoKernel(), None
-    call = PreparedCall(checked, batch, tensors, backend, awkward)
+    call = PreparedCall(checked, batch, tensors, backend, needs_copy)
     if kernels_won:
         return call, None
     baseline = baseline_of(call, batch.steps)

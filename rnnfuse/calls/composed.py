@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, layer_norm
 
-from rnnfuse.calls.form import BatchLayout, CallSpec, converted, draw_keep
+from rnnfuse.calls.form import BatchLayout, CallSpec, converted, draw_dropout_mask
 from rnnfuse.layer import Layer, Results, default_state, state_dtype
 from rnnfuse.layer.options import NORM_EPSILON
 
@@ -17,10 +17,10 @@ def run(
     layout: BatchLayout,
     tensors: Sequence[Any],
     run_layer: Callable[[Layer], Results],
-    keep: Tensor | None = None,
+    dropout_mask: Tensor | None = None,
     masks: Sequence[Tensor] = (),
 ) -> tuple[Tensor, ...]:
-    """The sequences, then the final state. `keep` and `masks` repeat an earlier call's dropout."""
+    """The sequences, then the final state. `dropout_mask` and `masks` repeat an earlier call's dropout."""
     cell, options, batch, first = form.cell, form.options, layout.batch, form.first_parameter
     given = tensors[0].transpose(0, 1) if form.transposed else tensors[0]
     x = given.flatten(0, -2) if given.dim() > 1 else given[None]
@@ -31,8 +31,8 @@ def run(
     else:
         state = [part.reshape(*shape, part.shape[-1]) for part in tensors[1:first]]
         state = converted(state, state_dtype(x.dtype), layout.order)
-    if options.recurrent_dropout and keep is None:
-        keep = draw_keep(form, x, batch.size)
+    if options.recurrent_dropout and dropout_mask is None:
+        dropout_mask = draw_dropout_mask(form, x, batch.size)
 
     finals = []
     for number in range(form.layers):
@@ -49,7 +49,7 @@ def run(
             x,
             state if form.layers == 1 else [part[ours] for part in state],
             parameters[ours],
-            None if keep is None else keep[ours],
+            None if dropout_mask is None else dropout_mask[ours],
             return_states=options.returns == "states" and number == form.layers - 1,
             tf32=form.tf32,
         )

@@ -101,7 +101,7 @@ def check(
     )
 
 
-def draw_keep(form: CallSpec, x: Tensor, size: int) -> Tensor:
+def draw_dropout_mask(form: CallSpec, x: Tensor, size: int) -> Tensor:
     """The recurrent dropout mask of a whole stack."""
     p, shape = form.options.recurrent_dropout, (form.leading[0], size, form.widths[0])
     ones = x.new_ones(shape, dtype=torch.float32)  # one mask a seed in any precision

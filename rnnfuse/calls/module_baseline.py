@@ -48,11 +48,11 @@ class Baseline:
     def run_if_faster(self, layout: BatchLayout | None, tensors: Sequence[Any]) -> Tensors | None:
         """The call's results, or `None` if the kernels should compute them."""
         layout = layout or self._call.locate(tensors[0])
-        learns, steps = is_grad_enabled() and any_requires_grad(*tensors), layout.batch.steps
-        too_long = steps > self.comparisons.most_steps[learns]
-        if self.comparisons[learns, is_cudnn_enabled()].prefers_kernels(steps, too_long):
+        requires_grad, steps = is_grad_enabled() and any_requires_grad(*tensors), layout.batch.steps
+        too_long = steps > self.comparisons.most_steps[requires_grad]
+        if self.comparisons[requires_grad, is_cudnn_enabled()].prefers_kernels(steps, too_long):
             return None
-        return self.run(layout, tensors, learns)
+        return self.run(layout, tensors, requires_grad)
 
     @cached_property
     def _stacks(self) -> list[stock.Stack]:
@@ -61,7 +61,7 @@ class Baseline:
             return [stock.Stack([spec]) for spec in self._specs]
         return [stock.Stack(self._specs)]
 
-    def _step(self, layout: BatchLayout, tensors: Sequence[Any], learns: bool) -> Tensors:
+    def _step(self, layout: BatchLayout, tensors: Sequence[Any], requires_grad: bool) -> Tensors:
         """PyTorch's cells have every derivative, and follow autocast."""
         x, state, form = tensors[0], tensors[1 : self._first], self._form
         if not state:
@@ -74,7 +74,9 @@ class Baseline:
         final = stock.step(form.cell, x[None], [part[None] for part in state], parameters)
         return tuple(part[0] for part in final)
 
-    def _sequence(self, layout: BatchLayout, tensors: Sequence[Any], learns: bool) -> Tensors:
+    def _sequence(
+        self, layout: BatchLayout, tensors: Sequence[Any], requires_grad: bool
+    ) -> Tensors:
         form, (batch, order, inverse), masks = self._form, layout, list[Tensor]()
         x, state, parameters = tensors[0], tensors[1 : self._first], tensors[self._first :]
         if not self._batched:
@@ -82,22 +84,24 @@ class Baseline:
         x = x.transpose(0, 1) if form.transposed else x
         state = state if order is None else [part.index_select(1, order) for part in state]
         if len(self._stacks) > 1:
-            x, state = self._layer_by_layer(batch, x, state, parameters, learns, masks)
-        elif learns or batch.steps <= self._window or not self._in_windows:
-            x, state = self._stacks[0].run(batch, x, state, parameters, learns)
+            x, state = self._layer_by_layer(batch, x, state, parameters, requires_grad, masks)
+        elif requires_grad or batch.steps <= self._window or not self._in_windows:
+            x, state = self._stacks[0].run(batch, x, state, parameters, requires_grad)
         else:  # only the output is ever whole
             given, x = x, x.new_empty(*x.shape[:-1], form.widths[0])
             for rows, written in zip(given.split(self._window), x.split(self._window), strict=True):
                 output, state = self._stacks[0].run(batch, rows, state, parameters, False)
                 written.copy_(output)
         if form.transposed:
-            x = x.transpose(0, 1) if learns else x.transpose_(0, 1)
+            x = x.transpose(0, 1) if requires_grad else x.transpose_(0, 1)
         results = x, *converted(state, x.dtype, inverse)
         if not self._batched:
             results = tuple(result.squeeze(1) for result in results)
-        if not learns:
+        if not requires_grad:
             return results
-        return node.around(partial(_again, form, layout), masks, len(results), *results, *tensors)
+        return node.around(
+            partial(_recompute, form, layout), masks, len(results), *results, *tensors
+        )
 
     def _layer_by_layer(
         self,
@@ -105,7 +109,7 @@ class Baseline:
         x: Tensor,
         state: Sequence[Tensor],
         parameters: Sequence[Any],
-        learns: bool,
+        requires_grad: bool,
         masks: list[Tensor],
     ) -> tuple[Tensor, list[Tensor]]:
         finals: list[Sequence[Tensor]] = []
@@ -116,7 +120,7 @@ class Baseline:
                 x, mask = self._call.drop_out(x)
                 masks.append(mask)
             entering, ours = [parts[number] for parts in by_layer], parameters[number * each :]
-            x, final = stack.run(batch, x, entering, ours, learns)
+            x, final = stack.run(batch, x, entering, ours, requires_grad)
             finals.append(final)
         return x, [torch.cat(parts) for parts in zip(*finals, strict=True)]
 
@@ -140,7 +144,7 @@ class _ModuleWorkload(StockWorkload):
         checked = form.check(
             cell, options, layout.batch, tensors, 1 + cell.states, False, self.autocast
         )
-        call = PreparedCall(checked, layout.batch, tensors, selection.GPU, awkward=False)
+        call = PreparedCall(checked, layout.batch, tensors, selection.GPU, needs_copy=False)
         run: Callable[[], Tensors]
         if not on_kernels:
             run = partial(Baseline(call, layout.batch.steps).run, layout, tensors, self.training)
@@ -176,6 +180,8 @@ def _workload_of(call: PreparedCall) -> _ModuleWorkload:
     )
 
 
-def _again(form: CallSpec, layout: BatchLayout, masks: Sequence[Tensor], *tensors: Any) -> Tensors:
+def _recompute(
+    form: CallSpec, layout: BatchLayout, masks: Sequence[Tensor], *tensors: Any
+) -> Tensors:
     in_operators = partial(transformable.run_layer, backend=selection.STOCK)
     return composed.run(form, layout, tensors, in_operators, None, masks)

@@ -74,9 +74,9 @@ def kernels_win(
     if current.stand_in is not None:  # `explain`, which goes on to name the kernels
         current.stand_in.note(f"{cell.name}, the whole call: {comparisons.explain(steps)}")
         return True
-    learns = torch.is_grad_enabled() and any_requires_grad(*tensors)
-    too_long = steps > comparisons.most_steps[learns]
-    return comparisons[learns, cudnn].prefers_kernels(steps, too_long)
+    requires_grad = torch.is_grad_enabled() and any_requires_grad(*tensors)
+    too_long = steps > comparisons.most_steps[requires_grad]
+    return comparisons[requires_grad, cudnn].prefers_kernels(steps, too_long)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rnnfuse.backends import selection, windows
 from rnnfuse.calls import composed
-from rnnfuse.calls.form import BatchLayout, CallSpec, converted, draw_keep
+from rnnfuse.calls.form import BatchLayout, CallSpec, converted, draw_dropout_mask
 from rnnfuse.cells import Cell
 from rnnfuse.layer import Backend, Batch, Kernels, Layer, LayerSpec, Results, state_dtype
 from rnnfuse.layer.options import NORM_EPSILON
@@ -56,15 +56,15 @@ def describe_call(
 
 class PreparedCall:
     def __init__(
-        self, form: CallSpec, batch: Batch, tensors: Sequence[Any], backend: str, awkward: bool
+        self, form: CallSpec, batch: Batch, tensors: Sequence[Any], backend: str, needs_copy: bool
     ) -> None:
-        """`awkward` says that calls of this kind have tensors that are not `readable` as given."""
+        """`needs_copy` says that calls of this kind have tensors that are not `readable` as given."""
         x, options, directions = tensors[0], form.options, form.options.directions
         self.form, self.backend, self.sequences = form, backend, form.sequences
         self.quantised = is_quantised(tensors[form.first_parameter :])
         if self.quantised and backend != "cpu":
             selection.refuse_forced("a quantised layer runs on the cpu backend alone")
-        self._awkward, self._first, self._batch = awkward, form.first_parameter, batch[:3]
+        self._needs_copy, self._first, self._batch = needs_copy, form.first_parameter, batch[:3]
         self._dtype, self._carried, self._device = x.dtype, state_dtype(x.dtype), x.device
         self._given_dtypes = [part.dtype for part in tensors[1 : self._first]]
         dtypes = {form.final_dtype, *self._given_dtypes}
@@ -72,7 +72,9 @@ class PreparedCall:
             self._carried = x.dtype  # only as far as the kernels, which widen it
         self._converts = dtypes != {self._carried}
         self._converts |= batch.batch_sizes is not None  # the state is sorted on the way
-        self._adapts = self._converts or awkward or form.transposed or options.recurrent_dropout > 0
+        self._adapts = (
+            self._converts or needs_copy or form.transposed or options.recurrent_dropout > 0
+        )
         self._new_states = [
             allocator((*form.leading, width), self._carried, x.device) for width in form.widths
         ]
@@ -174,7 +176,7 @@ class PreparedCall:
 
         A call with no packing, lengths or resets need not say `layout`.
         """
-        x, latest, keep = tensors[0], self._latest, None
+        x, latest, dropout_mask = tensors[0], self._latest, None
         _, dense, makers = latest if x.shape == latest[0] else self._at_length(x.shape)
         batch, order, inverse = layout or dense
         results = []
@@ -183,15 +185,17 @@ class PreparedCall:
         sequences, final = results[: self.sequences], results[self.sequences :]
         initial = tensors[1 : self._first]
         if self._adapts:
-            tensors = readable(tensors, 1) if self._awkward else tensors
+            tensors = readable(tensors, 1) if self._needs_copy else tensors
             x = tensors[0].transpose(0, 1) if self.form.transposed else tensors[0]
             initial = converted(tensors[1 : self._first], self._carried, order)
-            keep = (
-                draw_keep(self.form, x, batch.size) if self.form.options.recurrent_dropout else None
+            dropout_mask = (
+                draw_dropout_mask(self.form, x, batch.size)
+                if self.form.options.recurrent_dropout
+                else None
             )
 
         if saved is not None:
-            saved.append(keep)
+            saved.append(dropout_mask)
             layers = self._training_layers
         elif batch[0] <= self.window:
             layers = self._layers or self._plain_layers()
@@ -204,8 +208,10 @@ class PreparedCall:
             for window, rows, *written in earlier:
                 entering, wide = initial, state_dtype(self._dtype)
                 initial = [torch.empty_like(part, dtype=wide) for part in final]
-                self._run(layers, window, rows, tensors, keep, entering, initial, written, None)
-        self._run(layers, batch, x, tensors, keep, initial, final, sequences, saved)
+                self._run(
+                    layers, window, rows, tensors, dropout_mask, entering, initial, written, None
+                )
+        self._run(layers, batch, x, tensors, dropout_mask, initial, final, sequences, saved)
 
         if self._adapts or batch[0] > self.window:
             results[self.sequences :] = converted(final, self.form.final_dtype, inverse)
@@ -224,7 +230,7 @@ class PreparedCall:
         batch: Batch,
         x: Tensor,
         tensors: Sequence[Any],
-        keep: Tensor | None,
+        dropout_mask: Tensor | None,
         initial: Sequence[Tensor],
         final: Sequence[Tensor],
         sequences: Sequence[Tensor],
@@ -233,7 +239,9 @@ class PreparedCall:
         way_in, save = _FIRST_LAYER, saved is not None
         for kernels, ours, last in layers:
             written = sequences if last else (x.new_empty(*x.shape[:-1], self._widths[0]),)
-            tape = kernels.forward(batch, x, tensors[ours], keep, initial, final, written, save)
+            tape = kernels.forward(
+                batch, x, tensors[ours], dropout_mask, initial, final, written, save
+            )
             if saved is not None:
                 saved += *way_in, *tape
             if last:
@@ -290,7 +298,7 @@ class PreparedCall:
             of_state = list(map(Tensor.to, of_state, self._given_dtypes))
         return [grad_x, *of_state, *learned]
 
-    def again(
+    def recompute(
         self, layout: BatchLayout, saved: Any, run_layer: Callable[[Layer], Results], *tensors: Any
     ) -> tuple[Tensor, ...]:
         each = (len(saved) - 1) // self.form.layers

@@ -64,7 +64,9 @@ def _step_names(cell: Cell) -> list[str]:
 def _joined_step(cell: Cell) -> Function:
     names = _step_names(cell)
 
-    def step(x: Tensor, state: Tensor, weights: Tensors, keep: Tensor | None = None) -> Tensor:
+    def step(
+        x: Tensor, state: Tensor, weights: Tensors, dropout_mask: Tensor | None = None
+    ) -> Tensor:
         named = cell.weights_type(**dict(zip(names, weights, strict=True)))
         parts: Sequence[Tensor]
         if cell.projected:
@@ -72,7 +74,7 @@ def _joined_step(cell: Cell) -> Function:
             parts = state[:, :width], state[:, width:]
         else:
             parts = state.chunk(cell.states, -1)
-        return torch.cat(list(cell.step(x, parts, named, keep)), -1)
+        return torch.cat(list(cell.step(x, parts, named, dropout_mask)), -1)
 
     return step
 
@@ -150,8 +152,11 @@ def _layer(plain_loop: Function, masked_loop: Function) -> Function:
                 final, history = plain_loop(_in_order(fed, reverse), joined, used, sum(returned))
             else:
                 defaults = [x.new_full([w], settings.initial[k]) for k, w in enumerate(widths)]
-                keep = torch.ones_like(state[0][d])
-                used += [torch.cat(defaults), torch.dropout(keep, p, True) if p > 0 else keep]
+                dropout_mask = torch.ones_like(state[0][d])
+                used += [
+                    torch.cat(defaults),
+                    torch.dropout(dropout_mask, p, True) if p > 0 else dropout_mask,
+                ]
                 fed = torch.cat([fed, _masks(fed, active, resets, reverse)], -1)
                 final, history = masked_loop(_in_order(fed, reverse), joined, used, sum(returned))
             history = _in_order(history, reverse)

@@ -213,7 +213,7 @@ def check_layer(layer: Layer, autocast: bool, grads: Results | None = None) -> N
     carried, leading = state_dtype(x.dtype), (directions, layer.batch.size)
     for k, (part, width) in enumerate(zip(layer.initial, widths, strict=True)):
         _expect(f"hidden[{k}]", part, (*leading, width), carried, x.device)
-    _expect("the dropout mask", layer.keep, (*leading, widths[0]), carried, x.device)
+    _expect("the dropout mask", layer.dropout_mask, (*leading, widths[0]), carried, x.device)
     if grads is None:
         return
     for grad, width in zip(grads.sequences, layer.sequence_widths, strict=True):

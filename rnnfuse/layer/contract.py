@@ -67,7 +67,7 @@ class LayerSpec(NamedTuple):
             batch.batch_first,
             batch.ragged,
             batch.restarts is not None,
-            layer.keep is not None,
+            layer.dropout_mask is not None,
             layer.reverse,
             len(layer.sequence_widths),
             layer.tf32,
@@ -81,7 +81,7 @@ class Kernels(Protocol):
     Every tensor has passed the gate in `tensors.py`. Those with a row for each step (`x`,
     `sequences` and their gradients) are `[outer, inner, width]` or `[rows, width]`, in the order of
     the batch; a lone row may be `[width]`. Their rows are dense, and their other strides are free.
-    All others are contiguous. `keep` and the states belong to the whole stack: whatever their
+    All others are contiguous. `dropout_mask` and the states belong to the whole stack: whatever their
     shape, they hold `[layers * directions, size, width]` values in `state_dtype`.
     """
 
@@ -90,7 +90,7 @@ class Kernels(Protocol):
         batch: Batch,
         x: Tensor,
         parameters: Parameters,
-        keep: Tensor | None,
+        dropout_mask: Tensor | None,
         initial: Sequence[Tensor],
         final: Sequence[Tensor],
         sequences: Sequence[Tensor],
@@ -105,16 +105,16 @@ class Kernels(Protocol):
         batch: Batch,
         x: Tensor,
         parameters: Parameters,
-        keep: Tensor | None,
+        dropout_mask: Tensor | None,
         tape: Sequence[Tensor],
         grad_sequences: Optionals,
         grad_final: Optionals,
         grad_initial: Sequence[Tensor],
         grad_x: Tensor | None,
-        learns: bool,
+        requires_grad: bool,
     ) -> Parameters:
         """Fills its part of `grad_initial`, and `grad_x` if given. Returns the parameters'
-        gradients, all `None` unless it `learns`. A given gradient of `None` is zero.
+        gradients, all `None` unless it `requires_grad`. A given gradient of `None` is zero.
         """
 
 
@@ -137,18 +137,18 @@ class Backend(ABC):
 
     def forward(self, layer: Layer, save: bool) -> tuple[Results, Sequence[Tensor]]:
         """A layer on its own: its results, and if `save` its tape."""
-        batch, x, parameters, keep, initial = _admitted(layer, layer.initial)
+        batch, x, parameters, dropout_mask, initial = _admitted(layer, layer.initial)
         sequences = [x.new_empty(len(x), layer.directions * w) for w in layer.sequence_widths]
         final = [part.new_empty(part.shape) for part in initial]
         kernels = _prepared(self, LayerSpec.of(layer))
-        tape = kernels.forward(batch, x, parameters, keep, initial, final, sequences, save)
+        tape = kernels.forward(batch, x, parameters, dropout_mask, initial, final, sequences, save)
         return Results(sequences, final), tape
 
     def backward(
         self, layer: Layer, tape: Sequence[Tensor], grads: Results, needs: Needs
     ) -> Gradients:
-        batch, rows, parameters, keep, grad_final = _admitted(layer, grads.final)
-        inputs = batch, rows, parameters, keep
+        batch, rows, parameters, dropout_mask, grad_final = _admitted(layer, grads.final)
+        inputs = batch, rows, parameters, dropout_mask
         upstream = admitted(grads.sequences, len(grads.sequences))
         initial = [part.new_empty(part.shape) for part in grad_final]
         x = layer.x.new_empty(layer.x.shape) if needs.x else None
@@ -167,6 +167,6 @@ def _admitted(
     layer: Layer, state: Sequence[Tensor]
 ) -> tuple[Batch, Tensor, Parameters, Tensor | None, Sequence[Tensor]]:
     parameters = [p for given in layer.parameters for p in given]
-    x, keep, *rest = admitted([layer.x, layer.keep, *parameters, *state], 1)
+    x, dropout_mask, *rest = admitted([layer.x, layer.dropout_mask, *parameters, *state], 1)
     batch = Batch(*layer.batch[:3], *admitted(layer.batch[3:]))
-    return batch, x, rest[: len(parameters)], keep, rest[len(parameters) :]
+    return batch, x, rest[: len(parameters)], dropout_mask, rest[len(parameters) :]

@@ -42,7 +42,7 @@ def run(layer: Layer, stack: Callable[..., Tensor] = torch.stack) -> Results:
             [cast(initial[direction]) for initial in layer.initial],
             weights,
             reverse=reverse,
-            keep=None if layer.keep is None else cast(layer.keep[direction]),
+            keep=None if layer.dropout_mask is None else cast(layer.dropout_mask[direction]),
             active=None if active is None else send(active, x.device),
             restarts=None if restarts is None else restarts[..., direction],
             default=cell.initial,

@@ -50,7 +50,7 @@ def readable(tensors: Sequence[Any], per_step: int = 0) -> list[Any]:
 
 def admitted(tensors: Sequence[Any], per_step: int = 0) -> Sequence[Any]:
     """`describe` and `readable` together, for tensors that a kernel must take."""
-    facts = describe(tensors, -1)
-    if facts is None:
+    tensor_key = describe(tensors, -1)
+    if tensor_key is None:
         raise TypeError("the kernels take only plain, strided tensors")
-    return readable(tensors, per_step) if facts[0] else tensors
+    return readable(tensors, per_step) if tensor_key[0] else tensors

@@ -40,7 +40,7 @@ class Layer(NamedTuple):
     x: Tensor  # [rows, input]
     initial: Sequence[Tensor]  # each [directions, batch, its width], in `state_dtype`
     parameters: Sequence[Parameters]  # for each direction; in x's dtype, or autocast's float32
-    keep: Tensor | None = None  # recurrent dropout, shaped and typed like `initial[0]`
+    dropout_mask: Tensor | None = None  # recurrent dropout, shaped and typed like `initial[0]`
     reverse: bool = False  # whether the first direction runs backwards; the second is its opposite
     return_states: bool = False
     tf32: bool = False  # whether float32 products may round their operands to TF32

@@ -93,8 +93,10 @@ class _AsWeight:
 def _step(cell: nn.Module, cell_kind: type | None) -> Step:
     if not isinstance(read_linears((cell,), cell_kind, (), ()), list):
         # `h` enters a step in one place only, so its mask can be applied from outside.
-        return lambda x, s, keep: cell(x, s if keep is None else (s[0] * keep, *s[1:]))
+        return lambda x, s, dropout_mask: cell(
+            x, s if dropout_mask is None else (s[0] * dropout_mask, *s[1:])
+        )
     maps = [children_of(cell)[name] for name in _ALL_MAPS if name in children_of(cell)]
     fields: list[Any] = [field for module in maps for field in (_AsWeight(module), None)]
     called = reference.LSWMWeights(*fields)
-    return lambda x, state, keep: reference.lswm_step(x, state, called, keep)
+    return lambda x, state, dropout_mask: reference.lswm_step(x, state, called, dropout_mask)

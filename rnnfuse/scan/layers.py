@@ -49,14 +49,16 @@ def _step(layer: Layer, direction: int) -> Callable[[Any, Any], Any]:
     function: Any
     (function,), returned = layer.parameters[direction], len(layer.sequence_widths)
     defaults = layer.cell.initial
-    keep = None if layer.keep is None else layer.keep[direction].to(layer.x.dtype)
+    dropout_mask = (
+        None if layer.dropout_mask is None else layer.dropout_mask[direction].to(layer.x.dtype)
+    )
 
     def step(state: list[Tensor], given: tuple[Tensor, Tensor | None]) -> Any:
         x, fresh = given
         if fresh is not None:
             pairs = zip(state, defaults, strict=True)
             state = [part.masked_fill(fresh, value) for part, value in pairs]
-        state = list(function(x, state, keep))
+        state = list(function(x, state, dropout_mask))
         return state, state[:returned]
 
     return step

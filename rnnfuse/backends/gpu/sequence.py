@@ -135,15 +135,17 @@ class ScriptedLayer:
         grad_final: Optionals,
         grad_initial: Sequence[Tensor],
         grad_x: Tensor | None,
-        learns: bool,
+        requires_grad: bool,
     ) -> Parameters:
         spec, layout = self._spec, self._gradients
         rows = batch.steps * batch.size if batch.batch_sizes is None else x.shape[0]
-        flat: Any = x.new_empty(layout.elements, dtype=spec.parameter_dtype) if learns else None
+        flat: Any = (
+            x.new_empty(layout.elements, dtype=spec.parameter_dtype) if requires_grad else None
+        )
         if rows:
             emitted = x.new_empty((rows, *self._emitted_shape))
             dense_x = grad_x if grad_x is None or grad_x.is_contiguous() else x.new_empty(x.shape)
-            if learns and self._projects and batch.lengths is not None:
+            if requires_grad and self._projects and batch.lengths is not None:
                 x = batch.without_padding(x.reshape(rows, -1))
             tensors = [keep, dense_x, flat, *grad_final, *(grad_initial or self._no_state)]
             for grad in grad_sequences:
@@ -151,9 +153,9 @@ class ScriptedLayer:
             entering = leaving = grad_initial[0].dtype if grad_initial else None
             for grad in grad_final:
                 entering = entering if grad is None else grad.dtype
-            which = True, batch.steps == 1, entering, leaving, learns, grad_x is not None
+            which = True, batch.steps == 1, entering, leaving, requires_grad, grad_x is not None
             self._run(which, batch, rows, x, emitted, tape[0], tensors, parameters)
-            if learns and not self.kernel.sums_vectors:
+            if requires_grad and not self.kernel.sums_vectors:
                 layout.sum_vectors(emitted, flat)
             if dense_x is not None and not self._projects:
                 adjoints = emitted[:, :, : spec.cell.inputs]
@@ -162,8 +164,8 @@ class ScriptedLayer:
                 grad_x.copy_(dense_x)  # type: ignore[arg-type]
         else:
             _pass_on(spec, [0 if grad is None else grad for grad in grad_final], grad_initial)
-            flat = flat.zero_() if learns else None
-        if not learns:
+            flat = flat.zero_() if requires_grad else None
+        if not requires_grad:
             return self._no_gradients
         return [None if part is None else alias(flat, *part) for part in layout.parts]
 

@@ -241,7 +241,9 @@ class _Launch:
         )
         return [of_x, *of_initial, *of_parameters]
 
-    def again(self, batch: Batch, saved: Any, run_layer: Any, *tensors: Any) -> tuple[Tensor, ...]:
+    def recompute(
+        self, batch: Batch, saved: Any, run_layer: Any, *tensors: Any
+    ) -> tuple[Tensor, ...]:
         """Always by the reference step: the registered operators know only the built-in cells."""
         sequences, final = higher.reference(self.layer(batch, tensors))
         return *map(batch.by_time, sequences[: self.sequences]), *(part[0] for part in final)

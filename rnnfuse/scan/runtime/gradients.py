@@ -187,7 +187,7 @@ class rnnfuse_scan_sources(torch.autograd.Function):
         kept = [grad if reached >> k & 1 else None for k, grad in enumerate(grads)]
         if call.from_loop or (call.dependencies.leaves_work_unused(call.used) and _has_nan(kept)):
             wanted = [bool(reached >> k & 1) and w for k, w in enumerate(ctx.needs_input_grad[1:])]
-            kept = higher.pull_back(call.results_of_loop, ctx.saved_tensors, wanted, upstream)
+            kept = higher.vjp(call.results_of_loop, ctx.saved_tensors, wanted, upstream)
         return None, *kept
 
 
