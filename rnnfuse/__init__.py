@@ -2,7 +2,6 @@
 
 from rnnfuse import functional, reference
 from rnnfuse.backends.selection import EagerLoopWarning, backend
-from rnnfuse.calls.explain import explain
 from rnnfuse.convert import NotConvertedWarning, accelerate, restore
 from rnnfuse.fuse import fuse
 from rnnfuse.layer import BackendUnavailable
@@ -10,6 +9,7 @@ from rnnfuse.modules.lswm import LSWM, LSWMCell, LSWMLayer
 from rnnfuse.modules.standard import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from rnnfuse.operators import disable, enable
 from rnnfuse.quantisation import quantize
+from rnnfuse.runtime.explain import explain
 from rnnfuse.scan import scan
 from rnnfuse.version import VERSION
 

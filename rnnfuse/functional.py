@@ -9,12 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from rnnfuse import calls
-from rnnfuse.calls.inputs import Lengths, Sequences
 from rnnfuse.cells import CELLS, Cell, gru_variant, lstm_variant
-from rnnfuse.layer import checks
 from rnnfuse.layer.options import STEP, CallOptions, as_results
 from rnnfuse.reference import GRUWeights, LSTMWeights, LSWMWeights
+from rnnfuse.runtime import checks, dispatch
+from rnnfuse.runtime.inputs import Lengths, Sequences
 
 __all__ = [
     "GRUWeights",
@@ -75,7 +74,7 @@ def lstm_cell(input: Tensor, hx: Sequence[Tensor] | None, weights: LSTMWeights) 
     """One step. Returns `(h, c)`."""
     named = _named(LSTMWeights, [weights])
     cell = _lstm_cell_for(named)
-    return calls.run(cell, STEP, input, hx, cell.flatten(named))
+    return dispatch.run(cell, STEP, input, hx, cell.flatten(named))
 
 
 def gru_cell(
@@ -84,13 +83,13 @@ def gru_cell(
     """One step. Returns `h`."""
     cell = gru_variant(reset_after)
     parameters = cell.flatten(_named(GRUWeights, [weights]))
-    return calls.run(cell, STEP, input, None if hx is None else (hx,), parameters)[0]
+    return dispatch.run(cell, STEP, input, None if hx is None else (hx,), parameters)[0]
 
 
 def lswm_cell(input: Tensor, hx: Sequence[Tensor] | None, weights: LSWMWeights) -> tuple[Any, ...]:
     """One step. Returns `(h, c, q, k, v)`."""
     cell = CELLS["lswm"]
-    return calls.run(cell, STEP, input, hx, cell.flatten(_named(LSWMWeights, [weights])))
+    return dispatch.run(cell, STEP, input, hx, cell.flatten(_named(LSWMWeights, [weights])))
 
 
 def _named(kind: Any, weights: Sequence[Any]) -> list[Any]:
@@ -142,5 +141,5 @@ def _layers(
         bool(recompute),
         normalise,
     )
-    results = calls.run(cell, options, input, state, cell.flatten(weights), lengths, resets)
+    results = dispatch.run(cell, options, input, state, cell.flatten(weights), lengths, resets)
     return as_results(results, cell.states, return_states)

@@ -18,17 +18,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfuse import calls, torch_private
+from rnnfuse import torch_private
 from rnnfuse.backends import stock
 from rnnfuse.backends.gpu.autotune import BadSetting
 from rnnfuse.backends.selection import current
-from rnnfuse.calls import detour
-from rnnfuse.calls.operator_baseline import goes_to_cudnn, kernels_win
 from rnnfuse.cells import CELLS, Cell
 from rnnfuse.layer import BackendUnavailable
 from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.layer.tensors import describe
 from rnnfuse.layer.values import autocast_dtype
+from rnnfuse.runtime import detour, dispatch
+from rnnfuse.runtime.baseline.operators import goes_to_cudnn, kernels_win
 from rnnfuse.torch_private import (
     is_any_autocast_enabled,
     is_plain_mode,
@@ -183,7 +183,7 @@ def _layers(
         results = _under_autocast(cell, options, input, x, state, parameters, on_gpu)
     else:
         _check_dtypes(state, weights[0], allowed=(x.dtype,))
-        results = calls.run(cell, options, input, state, parameters, None, None, True, on_gpu)
+        results = dispatch.run(cell, options, input, state, parameters, None, None, True, on_gpu)
     return (results[0].data, *results[1:]) if results and packed else results
 
 
@@ -197,7 +197,7 @@ def _under_autocast(
     kernels_won: bool,
 ) -> Any:
     """A layer in the dtypes that PyTorch's has there."""
-    run = partial(calls.run, cell, options, may_decline=True, kernels_won=kernels_won)
+    run = partial(dispatch.run, cell, options, may_decline=True, kernels_won=kernels_won)
     narrow = torch.get_autocast_dtype(x.device.type)
     if goes_to_cudnn(x):
         _check_dtypes(state, parameters[0], allowed=_AUTOCAST_DTYPES)
@@ -251,7 +251,7 @@ def _step(
         return None
     narrow = autocast_dtype(x) if is_any_autocast_enabled() else None
     _check_dtypes(state, w_ih, allowed=(x.dtype,) if narrow is None else (narrow, torch.float32))
-    results = calls.run(cell, STEP, x, state, parameters, None, None, True, on_gpu)
+    results = dispatch.run(cell, STEP, x, state, parameters, None, None, True, on_gpu)
     if not results or cell.states > 1:
         return results
     if cell.carries and x.is_cpu and not hx.is_contiguous():

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import rnnfuse
-from rnnfuse import calls
 from rnnfuse.backends import selection
 from rnnfuse.backends.gpu import autotune, comparison
-from rnnfuse.calls import operator_baseline
 from rnnfuse.layer import contract
+from rnnfuse.runtime import dispatch
+from rnnfuse.runtime.baseline import operators as operator_baseline
 from tests import simulated_gpu
 from tests.watching import watching_kernels
 
@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(items):
 def _fresh():
     """A prepared call would remember what an earlier test patched."""
     torch.manual_seed(0)
-    calls._prepared.clear()
+    dispatch._prepared.clear()
     contract._prepared.cache_clear()
     selection._reported.clear()
     autotune._autotuners.clear()

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 import torch
 from torch.backends.cudnn.rnn import get_cudnn_mode
 
-from rnnfuse import calls
 from rnnfuse.backends import cuda, selection, stock, triton
 from rnnfuse.backends.cuda.step import StepKernel
 from rnnfuse.backends.gpu import autotune, benchmark, comparison, worker
 from rnnfuse.backends.gpu.plan import Timing
 from rnnfuse.backends.gpu.replay import memory_at
 from rnnfuse.backends.gpu.script import Run
-from rnnfuse.calls.workload import StockWorkload
 from rnnfuse.layer import contract
+from rnnfuse.runtime import dispatch
+from rnnfuse.runtime.baseline.workload import StockWorkload
 from rnnfuse.torch_private import with_autograd
 from tests.emulator import EmulatedDevice
 
@@ -90,7 +90,7 @@ class Bench:
         self.monkeypatch.setattr(comparison, "_comparisons", {})
         contract._prepared.cache_clear()
         stock._stack_of_one.cache_clear()
-        calls._prepared.clear()
+        dispatch._prepared.clear()
         self.used, self.tried, self.timed, self.children = [], set(), [], 0
 
     def note(self, direction, name):

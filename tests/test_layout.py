@@ -18,8 +18,8 @@ SOURCES = {
 }
 # As in docs/architecture.md. Each may import those after it.
 ORDER = """
-    __main__ cli bench rnnfuse quantisation fuse convert operators functional modules scan calls
-    export autograd backends accuracy layer cells reference torch_private system version
+    __main__ cli bench rnnfuse quantisation fuse convert operators functional modules scan runtime
+    export backends accuracy layer cells reference disk_cache torch_private system version
 """.split()  # noqa: SIM905
 
 

@@ -6,9 +6,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_map
 
 import rnnfuse
-from rnnfuse import calls
 from rnnfuse.backends import windows
 from rnnfuse.backends.cpu import CpuBackend
+from rnnfuse.runtime import dispatch
 from tests.layers import assert_same, every_kind, floats, make, randn, three_cells, with_gradients
 
 LENGTHS = [2, 0, 5, 1]
@@ -161,7 +161,7 @@ def test_long_inference_runs_in_windows_and_gives_the_same(
     whole_passes = len(passes)
     monkeypatch.setattr(windows, "_CPU_WINDOW_VALUES", 100)
     monkeypatch.setattr(CpuBackend, "bounded", False)
-    calls._prepared.clear()
+    dispatch._prepared.clear()
     with torch.no_grad():
         assert_same((layer(x, lengths=[9, 23, 0], **options), layer(packed, **options)), expected)
     assert len(passes) >= 5 * whole_passes

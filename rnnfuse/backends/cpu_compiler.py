@@ -14,8 +14,7 @@ from pathlib import Path
 
 import torch
 
-from rnnfuse import _cpu, system
-from rnnfuse.backends.gpu import cache as disk
+from rnnfuse import _cpu, disk_cache, system
 from rnnfuse.layer import BackendUnavailable
 
 _OPTIONS = "-std=c++17 -O2 -shared -fPIC -fvisibility=hidden -w"
@@ -46,16 +45,18 @@ def load(cell: str, dtype: torch.dtype, isa: str) -> int:
 def load_unit(source: str, isa: str) -> int:
     """The value of the pointer `program` in this translation unit."""
     options = f"{_OPTIONS} {_ARITHMETIC} {_FEATURES.get(isa, '')} -DRNNFUSE_ISA={isa}".split()
-    key = disk.digest(source, options, _headers_digest(), platform.machine(), platform.libc_ver())
+    key = disk_cache.digest(
+        source, options, _headers_digest(), platform.machine(), platform.libc_ver()
+    )
     name = f"step-{isa}-{key}"
     try:
-        if disk.read(name):
-            return _open(disk.folder() / name)
+        if disk_cache.read(name):
+            return _open(disk_cache.folder() / name)
         with tempfile.TemporaryDirectory() as folder:
             built = Path(folder, name)
             _compile(source, options, built)
-            disk.write(name, built.read_bytes())
-            return _open(disk.folder() / name if disk.read(name) else built)
+            disk_cache.write(name, built.read_bytes())
+            return _open(disk_cache.folder() / name if disk_cache.read(name) else built)
     except OSError as error:
         raise BackendUnavailable(f"its kernel could not be loaded: {error}") from None
 
@@ -86,4 +87,4 @@ def _headers_digest() -> str:
     paths = sorted(
         path for folder in ("cells", "cpu") for path in (_headers() / folder).glob("*.h")
     )
-    return disk.digest([path.read_bytes() for path in paths])
+    return disk_cache.digest([path.read_bytes() for path in paths])

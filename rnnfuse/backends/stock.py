@@ -94,7 +94,7 @@ class Stack:
         requires_grad: bool,
     ) -> tuple[Tensor, Tensors]:
         """The output, in x's dtype, and the final state, from time-major or packed `x`. An empty
-        state is zero. cuDNN has a backward pass only in training mode, so that follows `requires_grad`.
+        state is zero. cuDNN has a backward pass only in training mode, so `requires_grad` sets it.
         """
         if x.dtype != self._dtype:
             output, final = self.run(batch, x.to(self._dtype), state, parameters, requires_grad)
@@ -163,7 +163,7 @@ def run(
     state: Sequence[Tensor] | None,
     parameters: Parameters,
 ) -> tuple[Tensor, ...]:
-    """A checked call, as `rnnfuse.calls.run` takes and returns it. Packed output is bare rows."""
+    """A checked call, as `dispatch.run` takes and returns it. Packed output is bare rows."""
     assert cell.stock is not None
     is_step, packed = options.returns == "step", isinstance(input, PackedSequence)
     x, batch_sizes, order, inverse = input if packed else (input, None, None, None)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
+from rnnfuse import disk_cache
 from rnnfuse.backends import cuda
-from rnnfuse.backends.gpu import cache
 from rnnfuse.backends.gpu.plan import batch_ceiling
 from rnnfuse.backends.gpu.recurrence import Problem
 from rnnfuse.cells import CELLS
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     widths = [max(len(str(value)) for value in column) for column in zip(*table, strict=True)]
     for row in table:
         print("  ".join(f"{value!s:<{n}}" for value, n in zip(row, widths, strict=True)).rstrip())
-    print(f"The cubins are in {cache.folder()}")
+    print(f"The cubins are in {disk_cache.folder()}")
     return 0
 
 
@@ -77,8 +77,8 @@ def _compile(arch: int, args: argparse.Namespace) -> Iterator[tuple[object, ...]
             (args.sources / cubin.name).with_suffix(".cu").write_text(program.source)
     for described, program, launch in planned:
         cubin = cubins[program]
-        if cache.read(cubin.name) is None:
-            raise OSError(f"cannot write to {cache.folder()}: set RNNFUSE_CACHE_DIR")
+        if disk_cache.read(cubin.name) is None:
+            raise OSError(f"cannot write to {disk_cache.folder()}: set RNNFUSE_CACHE_DIR")
         yield (*described, cubin.registers, launch.shared_bytes, cubin.spill_bytes)
 
 

@@ -4,8 +4,8 @@ import argparse
 
 import torch
 
+from rnnfuse import disk_cache
 from rnnfuse.backends import selection
-from rnnfuse.backends.gpu import cache
 from rnnfuse.bench import machine
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    facts = machine.describe() | {"kernel cache": str(cache.folder())}
+    facts = machine.describe() | {"kernel cache": str(disk_cache.folder())}
     accelerator = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     for name in selection.KERNEL_BACKENDS:
         reason = selection.unavailable(name, torch.device("cpu") if name == "cpu" else accelerator)

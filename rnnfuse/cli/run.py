@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import rnnfuse
-from rnnfuse.calls import detour
+from rnnfuse.runtime import detour
 
 _MOST_LINES = 20
 

@@ -24,7 +24,7 @@ def run(
     lengths: Any,
     resets: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    """Takes and returns what `rnnfuse.calls.run` does, but packed output is bare rows."""
+    """Takes and returns what `dispatch.run` does, but packed output is bare rows."""
     x, packed = (input.data, input) if isinstance(input, PackedSequence) else (input, None)
     hx = None if state is None else [s if s.dtype == x.dtype else s.to(x.dtype) for s in state]
     if options.returns == "step":

@@ -81,7 +81,7 @@ class Kernels(Protocol):
     Every tensor has passed the gate in `tensors.py`. Those with a row for each step (`x`,
     `sequences` and their gradients) are `[outer, inner, width]` or `[rows, width]`, in the order of
     the batch; a lone row may be `[width]`. Their rows are dense, and their other strides are free.
-    All others are contiguous. `dropout_mask` and the states belong to the whole stack: whatever their
+    All others are contiguous. The mask and the states belong to the whole stack: whatever their
     shape, they hold `[layers * directions, size, width]` values in `state_dtype`.
     """
 
@@ -114,13 +114,13 @@ class Kernels(Protocol):
         requires_grad: bool,
     ) -> Parameters:
         """Fills its part of `grad_initial`, and `grad_x` if given. Returns the parameters'
-        gradients, all `None` unless it `requires_grad`. A given gradient of `None` is zero.
+        gradients, all `None` unless `requires_grad`. A given gradient of `None` is zero.
         """
 
 
 class Backend(ABC):
     bounded = False  # whether inference needs no temporaries that grow with the length
-    # Whether its `Kernels` also take each list of states, or of their gradients, in `LayerSpec.dtype`.
+    # Whether its `Kernels` also take states, and their gradients, in the layer's dtype.
     narrow_state = False
 
     @abstractmethod

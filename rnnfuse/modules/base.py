@@ -11,9 +11,9 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfuse.layer import checks
 from rnnfuse.layer.options import CallOptions
 from rnnfuse.layer.quantised import INFERENCE_ONLY, NO_EXPORT, stored_dtypes
+from rnnfuse.runtime import checks
 from rnnfuse.torch_private import has_forward_hooks, is_being_scripted
 
 Input = TypeVar("Input", Tensor, PackedSequence)

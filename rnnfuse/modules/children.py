@@ -16,12 +16,12 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from rnnfuse import calls, reference
-from rnnfuse.calls import detour
-from rnnfuse.calls.inputs import Lengths, Sequences
+from rnnfuse import reference
 from rnnfuse.cells import CELLS
 from rnnfuse.cells.cell import CalledCell
 from rnnfuse.layer.options import CallOptions
+from rnnfuse.runtime import detour, dispatch
+from rnnfuse.runtime.inputs import Lengths, Sequences
 from rnnfuse.scan import layers
 from rnnfuse.torch_private import children_of, is_plain_mode, read_linears
 
@@ -46,13 +46,13 @@ def run(
     lengths: Lengths | None = None,
     resets: Tensor | None = None,
 ) -> Any:
-    """`calls.run` for a `module` whose `cells` hold the maps.
+    """`dispatch.run` for a `module` whose `cells` hold the maps.
 
     They are children of `cell_kind`, or without one the module itself.
     """
     found = read_linears(cells, cell_kind, _ALL_MAPS, _WEIGHT_HOOKS)
     if isinstance(found, list):
-        return calls.run(_LSWM, options, input, state, _LSWM.arrange(found), lengths, resets)
+        return dispatch.run(_LSWM, options, input, state, _LSWM.arrange(found), lengths, resets)
     steps, reason = [_step(cell, cell_kind) for cell in cells], _reason(module, *found)
     reported = set() if torch.compiler.is_compiling() else _reported.setdefault(module, set())
     given = input, state, steps, sizes, lengths, resets

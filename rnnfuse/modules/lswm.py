@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from rnnfuse.backends import windows
-from rnnfuse.calls.inputs import Lengths, read_batch
 from rnnfuse.cells import CELLS
-from rnnfuse.layer import checks, default_state, padding
+from rnnfuse.layer import default_state, padding
 from rnnfuse.layer.options import STEP, CallOptions, as_results
 from rnnfuse.modules import children
 from rnnfuse.modules import tokens as token_ids
@@ -26,6 +25,8 @@ from rnnfuse.modules.base import (
 )
 from rnnfuse.modules.children import MAPS
 from rnnfuse.reference import LSWMWeights
+from rnnfuse.runtime import checks
+from rnnfuse.runtime.inputs import Lengths, read_batch
 from rnnfuse.torch_private import BeforeLoading, children_of, is_plain_mode
 
 _LSWM = CELLS["lswm"]

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from rnnfuse import calls
-from rnnfuse.calls.inputs import Lengths
 from rnnfuse.cells import CELLS, Cell, gru_variant, lstm_variant
 from rnnfuse.layer.options import STEP, as_results
 from rnnfuse.modules.base import (
@@ -20,6 +18,8 @@ from rnnfuse.modules.base import (
     check_resettable,
     options_of,
 )
+from rnnfuse.runtime import dispatch
+from rnnfuse.runtime.inputs import Lengths
 from rnnfuse.torch_private import (
     FlatWeightsWithoutGraph,
     extend_flat_weights,
@@ -78,7 +78,7 @@ class _Layer(_Fused, LayerOptions, FlatWeightsWithoutGraph):
             cell.arrange(read_weights(self), self.bias),
             options_of(self, return_states),
         )
-        results = calls.run(cell, options, input, state, weights, lengths, resets, True)
+        results = dispatch.run(cell, options, input, state, weights, lengths, resets, True)
         if results is None:
             return _as_stock(self, input, hx)
         return as_results(results, cell.states, return_states)
@@ -326,7 +326,9 @@ class LSTMCell(_Fused, nn.LSTMCell):
         if isinstance(input, Proxy):
             return as_fx_leaf(self, input, hx)
         cell = lstm_variant(self.layer_norm, False)
-        results = calls.run(cell, STEP, input, hx, read_weights(self, cell.names), None, None, True)
+        results = dispatch.run(
+            cell, STEP, input, hx, read_weights(self, cell.names), None, None, True
+        )
         return results or _as_stock(self, input, hx)
 
     def extra_repr(self) -> str:
@@ -342,7 +344,7 @@ class _OneStateCell(_Fused):
         if isinstance(input, Proxy):
             return as_fx_leaf(self, input, hx)
         cell, state = self._fused_cell(), None if hx is None else (hx,)
-        results = calls.run(
+        results = dispatch.run(
             cell, STEP, input, state, read_weights(self, cell.names), None, None, True
         )
         return results[0] if results else _as_stock(self, input, hx)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rnnfuse.calls.inputs import Lengths, read_batch, within
-from rnnfuse.layer import checks
+from rnnfuse.runtime import checks
+from rnnfuse.runtime.inputs import Lengths, read_batch, within
 from rnnfuse.torch_private import is_tracing, untraced
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rnnfuse.layer.checks import describe
 from rnnfuse.layer.quantised import LARGEST_INT8, QuantisedMatrix, held_by
 from rnnfuse.quantisation import columns
+from rnnfuse.runtime.checks import describe
 
 _VERSION_KEY = "quantisation_version"
 _WITHOUT_COLUMN_SCALES, _WITH_COLUMN_SCALES = _VERSIONS = 1, 2

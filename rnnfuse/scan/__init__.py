@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rnnfuse import torch_private
-from rnnfuse.calls.inputs import Lengths
+from rnnfuse.runtime.inputs import Lengths
 from rnnfuse.scan import export, loop
 from rnnfuse.scan.arguments import Arguments, time_at
 from rnnfuse.scan.loop import Step

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnfuse.calls.inputs import Lengths, read_lengths
-from rnnfuse.layer.checks import describe
+from rnnfuse.runtime.checks import describe
+from rnnfuse.runtime.inputs import Lengths, read_lengths
 from rnnfuse.torch_private import tree_flatten, tree_unflatten
 
 Leaf = Tensor | float | None

@@ -16,7 +16,7 @@ import rnnfuse
 from rnnfuse.backends import cuda, selection
 from rnnfuse.backends.gpu import autotune, comparison, worker
 from rnnfuse.backends.gpu.planner import KernelRejectedWarning
-from rnnfuse.calls import operator_baseline
+from rnnfuse.runtime.baseline import operators as operator_baseline
 from rnnfuse.torch_private import tree_leaves
 from tests.simulated_gpu.device import recording
 
@@ -27,7 +27,7 @@ def forget():
     """As a new process would start: with only the disk cache."""
     for known in (autotune._autotuners, comparison._comparisons, operator_baseline._comparisons):
         known.clear()
-    rnnfuse.calls._prepared.clear()
+    rnnfuse.runtime.dispatch._prepared.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,9 @@ def kernels_win(monkeypatch):
     monkeypatch.setattr(
         autotune, "ChildWorker", partial(worker.ThreadWorker, device=inputs().device)
     )
-    monkeypatch.setattr("rnnfuse.calls.workload.StockWorkload._set_switches", lambda _: None)
+    monkeypatch.setattr(
+        "rnnfuse.runtime.baseline.workload.StockWorkload._set_switches", lambda _: None
+    )
 
 
 def inputs():

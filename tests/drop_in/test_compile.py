@@ -9,11 +9,11 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.testing import assert_close
 
 import rnnfuse
-from rnnfuse import autograd
-from rnnfuse.autograd import ops
-from rnnfuse.autograd.signature import flatten
 from rnnfuse.backends import cpu, selection
 from rnnfuse.layer import loop
+from rnnfuse.runtime import autograd
+from rnnfuse.runtime.autograd import ops
+from rnnfuse.runtime.autograd.signature import flatten
 from tests.drop_in.exported import AS_LOOPS, AS_NODES
 from tests.drop_in.pairs import (
     DEVICE,

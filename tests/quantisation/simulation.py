@@ -8,9 +8,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import rnnfuse
-from rnnfuse import calls
 from rnnfuse.backends import selection
 from rnnfuse.layer import quantised
+from rnnfuse.runtime import dispatch
 
 LAYERS = {
     "lstm": rnnfuse.LSTM,
@@ -44,7 +44,7 @@ class _RoundedOperands(TorchFunctionMode):
 def running_on(backend):
     """Layers that are quantised inside are packed for this backend, and run on it."""
     lanes = mock.patch.object(quantised, "LANES", backend.vector_bytes // 4)
-    prepared = mock.patch.object(calls, "_prepared", {})
+    prepared = mock.patch.object(dispatch, "_prepared", {})
     with (
         lanes,
         prepared,

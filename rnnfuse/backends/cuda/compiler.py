@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
+from rnnfuse import disk_cache
 from rnnfuse.backends.cuda.device import Program
-from rnnfuse.backends.gpu import cache as disk
 from rnnfuse.backends.gpu import threads
 from rnnfuse.layer import BackendUnavailable
 
@@ -36,7 +36,7 @@ class Cubin(NamedTuple):
 
     @property
     def path(self) -> Path:
-        return disk.folder() / self.name
+        return disk_cache.folder() / self.name
 
 
 def version() -> tuple[int, int]:
@@ -61,14 +61,14 @@ def compile_program(program: Program, arch: int) -> Cubin:
     )
     if version() >= (12, 9):  # a hit in the driver's own cache would come without that report
         options += ("--no-cache",)
-    key = disk.digest(program, options, version(), _headers_digest())
+    key = disk_cache.digest(program, options, version(), _headers_digest())
     name = f"{program.entry}-sm_{arch}-{key}.cubin"
     # The report follows the image, where ELF readers do not look.
-    if stored := disk.read(name):
+    if stored := disk_cache.read(name):
         image, _, report = stored.rpartition(b"\n")
         return Cubin(image, name, *json.loads(report))
     image, usage = _compile_in_time(name, program, options)
-    disk.write(name, image + b"\n" + json.dumps(usage).encode())
+    disk_cache.write(name, image + b"\n" + json.dumps(usage).encode())
     return Cubin(image, name, *usage)
 
 
@@ -90,7 +90,7 @@ def _headers() -> dict[bytes, bytes]:
 
 @cache
 def _headers_digest() -> str:
-    return disk.digest(_headers())
+    return disk_cache.digest(_headers())
 
 
 def _compile_in_time(

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from rnnfuse.backends.gpu import cache as disk
+from rnnfuse import disk_cache
 from rnnfuse.backends.gpu.hardware import has_tf32
 from rnnfuse.backends.gpu.recurrence import Kernel, Problem
 from rnnfuse.layer import Layer, LayerSpec
@@ -146,7 +146,9 @@ class Plan:
 
 
 def load(config: Config) -> Plan:
-    plan = Plan(**json.loads(disk.read(_plan_file(config)) or "{}"), faults=load_faults(config))
+    plan = Plan(
+        **json.loads(disk_cache.read(_plan_file(config)) or "{}"), faults=load_faults(config)
+    )
     plan.timings = {name: _timings(rows) for name, rows in plan.timings.items()}
     plan.calls = {key: CallTimings(*map(_timings, both)) for key, both in plan.calls.items()}
     plan.drop_excluded()
@@ -156,17 +158,17 @@ def load(config: Config) -> Plan:
 def store(config: Config, plan: Plan) -> None:
     fields = asdict(plan)
     del fields["faults"]
-    disk.write(_plan_file(config), json.dumps(fields, indent=1).encode())
+    disk_cache.write(_plan_file(config), json.dumps(fields, indent=1).encode())
 
 
 def load_faults(config: Config) -> dict[str, str]:
-    faults: dict[str, str] = json.loads(disk.read(_faults_file(config)) or "{}")
+    faults: dict[str, str] = json.loads(disk_cache.read(_faults_file(config)) or "{}")
     return faults
 
 
 def store_fault(config: Config, tier: str, reason: str) -> None:
     faults = load_faults(config) | {tier: reason}
-    disk.write(_faults_file(config), json.dumps(faults, indent=1).encode())
+    disk_cache.write(_faults_file(config), json.dumps(faults, indent=1).encode())
 
 
 @contextmanager
@@ -178,7 +180,7 @@ def locked(config: Config, seconds: float) -> Iterator[None]:
     """
     from filelock import FileLock
 
-    path = disk.folder() / f"lock-{disk.digest(_plan_file(config), platform.node())}"
+    path = disk_cache.folder() / f"lock-{disk_cache.digest(_plan_file(config), platform.node())}"
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(path, timeout=seconds))
@@ -192,7 +194,7 @@ def _timings(rows: Iterable[Sequence[float]]) -> Timings:
 def _plan_file(config: Config) -> str:
     problem = config.problem
     anywhere = config._replace(problem=problem._replace(device=torch.device("meta")))
-    return f"plan-{problem.cell.name}-{disk.digest(anywhere, _platform(problem.device))}"
+    return f"plan-{problem.cell.name}-{disk_cache.digest(anywhere, _platform(problem.device))}"
 
 
 def _faults_file(config: Config) -> str:
@@ -207,7 +209,7 @@ def _platform(device: torch.device) -> str:
     if device.type != "cuda":
         return _software()
     properties = torch.cuda.get_device_properties(device)
-    return disk.digest(properties.name, properties.multi_processor_count, _software())
+    return disk_cache.digest(properties.name, properties.multi_processor_count, _software())
 
 
 @cache
@@ -220,4 +222,4 @@ def _software() -> str:
         [found.version for found in metadata.distributions(name=name)]
         for name in ("triton", "cuda-bindings")
     ]
-    return disk.digest([path.read_bytes() for path in paths], torch.__version__, compilers)
+    return disk_cache.digest([path.read_bytes() for path in paths], torch.__version__, compilers)

@@ -22,8 +22,8 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
-from rnnfuse import system
-from rnnfuse.backends.gpu import cache, threads
+from rnnfuse import disk_cache, system
+from rnnfuse.backends.gpu import threads
 from rnnfuse.cells import CELLS, Cell
 
 Subject = TypeVar("Subject")
@@ -98,7 +98,7 @@ class ChildWorker(Generic[Subject]):
         self._errors = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._pipe, theirs = Pipe()
         resources.enter_context(self._pipe)
-        settings = {"RNNFUSE_PLAN_AFTER": "inf", "RNNFUSE_CACHE_DIR": str(cache.folder())}
+        settings = {"RNNFUSE_PLAN_AFTER": "inf", "RNNFUSE_CACHE_DIR": str(disk_cache.folder())}
         with theirs:
             arguments = [system.__file__, os.getpid(), theirs.fileno(), *sys.path]
             self._process = subprocess.Popen(

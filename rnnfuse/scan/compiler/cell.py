@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rnnfuse.backends.gpu import cache
+from rnnfuse import disk_cache
 from rnnfuse.cells.cell import NORM_KINDS, Cell, Generated
 from rnnfuse.cells.limits import TooLarge
 from rnnfuse.reference import State
@@ -61,7 +61,7 @@ class GeneratedCell(Cell):
         matrices, vectors = definition.matrices, definition.vectors
         super().__init__(
             # Plans go by name, and an edited step must not inherit another's.
-            f"step_{cache.digest(definition.generated.cpp)[:16]}",
+            f"step_{disk_cache.digest(definition.generated.cpp)[:16]}",
             self._project,
             self._recur,
             namedtuple("weights", matrices + vectors),  # type: ignore[misc]

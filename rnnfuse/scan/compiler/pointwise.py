@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rnnfuse import torch_private
-from rnnfuse.backends.gpu import cache as disk
+from rnnfuse import disk_cache, torch_private
 from rnnfuse.scan.capture import aten
 from rnnfuse.scan.compiler.expressions import OPERATORS, Pool, Value, where
 from rnnfuse.scan.compiler.recipe import Instruction, Recipe
@@ -97,14 +96,14 @@ def of_operator(
 ) -> Pointwise:
     """A trace takes tens of milliseconds, so recipes are kept on disk."""
     identity = getattr(target, "__name__", ""), str(target).partition(" at 0x")[0]
-    name = f"recipe-{disk.digest(identity, args, kwargs, booleans, dtype, _software())}"
-    if not (stored := disk.read(name)):
+    name = f"recipe-{disk_cache.digest(identity, args, kwargs, booleans, dtype, _software())}"
+    if not (stored := disk_cache.read(name)):
         examples = [
             torch.empty(2, dtype=torch.bool if b else dtype, device="cpu") for b in booleans
         ]
         operands = [Node.source("", example, Varies.WITH_STATE, True) for example in examples]
         recipe = _recipe(_trace(partial(_call, target, args, kwargs), operands))
-        disk.write(name, stored := json.dumps(recipe).encode())
+        disk_cache.write(name, stored := json.dumps(recipe).encode())
     instructions, result, grads = json.loads(stored)
     return Pointwise(Recipe([Instruction(*each) for each in instructions], result, grads))
 
@@ -157,7 +156,7 @@ def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 @cache
 def _software() -> str:
     sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return disk.digest(torch.__version__, [path.read_bytes() for path in sources])
+    return disk_cache.digest(torch.__version__, [path.read_bytes() for path in sources])
 
 
 def _call(target: Any, args: Any, kwargs: Any, *operands: Tensor) -> Tensor:

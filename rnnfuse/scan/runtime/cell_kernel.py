@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnfuse.autograd import higher, node
 from rnnfuse.backends import selection
-from rnnfuse.calls.precision import allows_tf32
 from rnnfuse.layer import Batch, Layer, LayerSpec
 from rnnfuse.layer.tensors import admitted
+from rnnfuse.runtime.autograd import higher, node
+from rnnfuse.runtime.precision import allows_tf32
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.compiler.columns import Columns, Product
 from rnnfuse.scan.compiler.cost import Cost, Estimator
@@ -187,7 +187,7 @@ class _Prepared:
 
 
 class _Launch:
-    """A generated cell on a backend, as the autograd node in `rnnfuse/autograd/node.py` runs it.
+    """A generated cell on a backend, as the node in `runtime/autograd/node.py` runs it.
 
     Its tensors are `x`, the state's slots, and the parameters. It returns the first `sequences`
     slots for every step, and then all of them after the last.

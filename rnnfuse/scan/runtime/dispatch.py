@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from rnnfuse.backends import selection
-from rnnfuse.calls.precision import allows_tf32
 from rnnfuse.layer import BackendUnavailable
 from rnnfuse.layer.tensors import describe, is_plain
+from rnnfuse.runtime.precision import allows_tf32
 from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo

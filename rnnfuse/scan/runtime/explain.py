@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 
-from rnnfuse.backends.gpu import cache
+from rnnfuse import disk_cache
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.graph import VIEWS, Node
 from rnnfuse.scan.runtime.kernel import Settings
@@ -30,7 +30,7 @@ def _listed(nodes: list[Node]) -> str:
 
 
 def _written(source: str) -> str:
-    path = cache.folder() / f"step_{cache.digest(source)[:16]}.h"
+    path = disk_cache.folder() / f"step_{disk_cache.digest(source)[:16]}.h"
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(source)

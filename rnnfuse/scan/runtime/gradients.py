@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnfuse.autograd import higher
 from rnnfuse.layer.tensors import describe
+from rnnfuse.runtime.autograd import higher
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.compiler.pointwise import differentiated_operands
 from rnnfuse.scan.graph import VIEWS, Graph, Node, ancestry, closure

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnfuse import torch_private
-from rnnfuse.layer import Batch, checks
+from rnnfuse.layer import Batch
 from rnnfuse.layer.batch import send
+from rnnfuse.runtime import checks
 
 Sequences = Tensor | PackedSequence
 Lengths = Tensor | Sequence[int]

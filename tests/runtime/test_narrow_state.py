@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import rnnfuse
-from rnnfuse import calls
 from rnnfuse.backends import selection, windows
+from rnnfuse.runtime import dispatch
 from tests.layers import floats, with_gradients
 
 
@@ -19,7 +19,7 @@ def sixteen_bit_call(device, bidirectional):
 def test_the_same_bits_as_with_a_converted_state(device, monkeypatch):
     layer, x, state = sixteen_bit_call(device, False)
     direct = with_gradients(layer(x, state), x, state)
-    calls._prepared.clear()
+    dispatch._prepared.clear()
     monkeypatch.setattr(selection.get(selection.current.forced, False), "narrow_state", False)
     torch.testing.assert_close(direct, with_gradients(layer(x, state), x, state), rtol=0, atol=0)
 
@@ -29,6 +29,6 @@ def test_the_same_bits_as_with_a_converted_state(device, monkeypatch):
 def test_windows_do_not_round_it(device, monkeypatch, bidirectional):
     layer, x, state = sixteen_bit_call(device, bidirectional)
     whole = floats(layer(x, state))
-    calls._prepared.clear()
+    dispatch._prepared.clear()
     monkeypatch.setattr(windows, "inference_steps", lambda *_: 1)
     torch.testing.assert_close(floats(layer(x, state)), whole, rtol=0, atol=0)

@@ -8,16 +8,16 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from rnnfuse.autograd import higher, transformable
-from rnnfuse.autograd.higher import Tensors
 from rnnfuse.layer import Layer, Results
 from rnnfuse.layer.quantised import INFERENCE_ONLY
 from rnnfuse.layer.tensors import describe, readable
+from rnnfuse.runtime.autograd import higher, transformable
+from rnnfuse.runtime.autograd.higher import Tensors
 from rnnfuse.torch_private import bare_apply, is_plain_mode, will_be_used, write_count
 
 
 class Call(Protocol):
-    """`rnnfuse/calls/prepared.py` has the one there is. `layout` is its business alone."""
+    """`rnnfuse/runtime/prepared.py` has the one there is. `layout` is its business alone."""
 
     backend: str
     sequences: int  # how many of its results have a row for each step

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from rnnfuse.backends import selection
-from rnnfuse.calls import sandbox
 from rnnfuse.layer import Layer, Results
+from rnnfuse.runtime import sandbox
 
 _NOTHING = "No rnnfuse kernel would run: this call uses only PyTorch's own operators."
 

@@ -13,8 +13,6 @@ from torch import Tensor
 from torch.autograd import set_multithreading_enabled
 
 from rnnfuse import torch_private
-from rnnfuse.autograd import higher
-from rnnfuse.autograd.signature import SCHEMA, Signature
 from rnnfuse.backends import selection, stock
 from rnnfuse.layer import (
     Backend,
@@ -24,10 +22,12 @@ from rnnfuse.layer import (
     Needs,
     NoKernelYet,
     Results,
-    checks,
     loop,
 )
 from rnnfuse.layer.tensors import PLAIN_TYPES
+from rnnfuse.runtime import checks
+from rnnfuse.runtime.autograd import higher
+from rnnfuse.runtime.autograd.signature import SCHEMA, Signature
 
 _Run = Callable[[Layer], Results]
 

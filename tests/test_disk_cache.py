@@ -8,17 +8,17 @@ import pytest
 import torch
 
 import rnnfuse
+from rnnfuse import disk_cache
 from rnnfuse.backends import cpu_compiler
-from rnnfuse.backends.gpu import cache
 
 
 @pytest.fixture(autouse=True)
 def _in_a_new_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RNNFUSE_CACHE_DIR")
-    cache._absolute.cache_clear()
+    disk_cache._absolute.cache_clear()
     yield
-    cache._absolute.cache_clear()
+    disk_cache._absolute.cache_clear()
 
 
 def test_a_kernel_loads_from_the_working_directory(tmp_path, monkeypatch, passes):
@@ -50,11 +50,11 @@ def test_the_folder_stays_when_the_directory_changes(
 ):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv(variable, value)
-    cache.write("file", b"contents")
+    disk_cache.write("file", b"contents")
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    assert cache.folder() == tmp_path / expected
-    assert cache.read("file") == b"contents"
+    assert disk_cache.folder() == tmp_path / expected
+    assert disk_cache.read("file") == b"contents"
 
 
 def test_a_relative_folder_starts_from_the_directory_at_import(tmp_path):
@@ -62,8 +62,8 @@ def test_a_relative_folder_starts_from_the_directory_at_import(tmp_path):
     program = """
 import os, rnnfuse
 os.chdir("elsewhere")
-from rnnfuse.backends.gpu import cache
-print(cache.folder())
+from rnnfuse import disk_cache
+print(disk_cache.folder())
 """
     environment = os.environ | {"RNNFUSE_CACHE_DIR": "kernels"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
@@ -73,5 +73,5 @@ print(cache.folder())
 def test_a_deleted_working_directory_does_no_harm(tmp_path, monkeypatch):
     monkeypatch.setenv("RNNFUSE_CACHE_DIR", "kernels")
     tmp_path.rmdir()
-    cache.write("file", b"contents")
-    assert cache.read("file") is None
+    disk_cache.write("file", b"contents")
+    assert disk_cache.read("file") is None

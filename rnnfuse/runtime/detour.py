@@ -12,19 +12,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnfuse import torch_private
-from rnnfuse.autograd import transformable
 from rnnfuse.backends import selection, stock
 from rnnfuse.backends.selection import REFERENCE, StandIn, current
-from rnnfuse.calls import composed, form, precision
-from rnnfuse.calls.form import CallSpec
-from rnnfuse.calls.inputs import Lengths, Sequences
-from rnnfuse.calls.module_baseline import baseline_of
-from rnnfuse.calls.prepared import PreparedCall
 from rnnfuse.cells import Cell, Parameters
 from rnnfuse.cells.cell import CalledCell
-from rnnfuse.layer import Batch, Layer, Results, checks, loop
+from rnnfuse.layer import Batch, Layer, Results, loop
 from rnnfuse.layer.options import CallOptions
 from rnnfuse.layer.quantised import NO_EXPORT, dequantised, is_quantised
+from rnnfuse.runtime import checks, composed, precision
+from rnnfuse.runtime import spec as call_spec
+from rnnfuse.runtime.autograd import transformable
+from rnnfuse.runtime.baseline.modules import baseline_of
+from rnnfuse.runtime.inputs import Lengths, Sequences
+from rnnfuse.runtime.prepared import PreparedCall
+from rnnfuse.runtime.spec import CallSpec
 
 log = logging.getLogger("rnnfuse")
 
@@ -44,7 +45,7 @@ def run(
     reason: str | None = None,
     kernels_won: bool = False,
 ) -> Any:
-    """Takes and returns what `calls.run` does. A `reason` is why no kernel can run."""
+    """Takes and returns what `dispatch.run` does. A `reason` is why no kernel can run."""
     x: Any = input.data if isinstance(input, PackedSequence) else input
     tensors: list[Any] = [x, *(() if state is None else state), *parameters]
     first, is_step = len(tensors) - len(parameters), options.returns == "step"
@@ -57,9 +58,11 @@ def run(
         return decline(cell, foreign)
 
     with torch_private.untraced() if to_file else nullcontext():
-        layout = form.locate(cell, options, input, lengths, resets)
+        layout = call_spec.locate(cell, options, input, lengths, resets)
         autocast = precision.autocast(cell, is_step, tensors, first)
-        checked = form.check(cell, options, layout.batch, tensors, first, state is None, autocast)
+        checked = call_spec.check(
+            cell, options, layout.batch, tensors, first, state is None, autocast
+        )
     # Only our layers take a float32 state in 16 bits, and return autocast's dtype whatever it is.
     one_dtype = all(part.dtype == x.dtype for part in (() if state is None else state))
     alike = in_stock and one_dtype and (autocast is None or is_step)
@@ -114,10 +117,10 @@ def run_steps(
     tensors: list[Any] = [x, *(() if state is None else state), *steps]
     first, widths = len(tensors) - len(steps), [sizes[1]] * cell.states
     with torch_private.untraced() if is_writing_file() else nullcontext():
-        layout = form.locate(cell, options, input, lengths, resets)
+        layout = call_spec.locate(cell, options, input, lengths, resets)
         autocast = precision.autocast(cell, options.returns == "step", tensors, first)
         checks.check_width(x, sizes[0])
-        checked = form.check(
+        checked = call_spec.check(
             cell, options, layout.batch, tensors, first, state is None, autocast, widths
         )
 

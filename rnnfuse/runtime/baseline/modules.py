@@ -2,7 +2,7 @@
 
 Those are weights with storage of their own, backward in eval mode, higher derivatives, the kernels'
 dropout masks, and bfloat16 under its autocast. `enable` promises none of them, and has no need of
-this: its baseline is PyTorch's own call (`operator_baseline.py`).
+this: its baseline is PyTorch's own call (`baseline/operators.py`).
 """
 
 from collections.abc import Callable, Sequence
@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfuse.autograd import node, transformable
 from rnnfuse.backends import selection, stock
-from rnnfuse.calls import composed, form, precision
-from rnnfuse.calls.form import BatchLayout, CallSpec, converted
-from rnnfuse.calls.prepared import PreparedCall
-from rnnfuse.calls.workload import Comparisons, Inputs, StockWorkload
 from rnnfuse.layer import Batch
 from rnnfuse.layer.options import STEP, CallOptions
+from rnnfuse.runtime import composed, precision
+from rnnfuse.runtime import spec as call_spec
+from rnnfuse.runtime.autograd import node, transformable
+from rnnfuse.runtime.baseline.workload import Comparisons, Inputs, StockWorkload
+from rnnfuse.runtime.prepared import PreparedCall
+from rnnfuse.runtime.spec import BatchLayout, CallSpec, converted
 from rnnfuse.torch_private import any_requires_grad, is_cudnn_enabled
 
 Tensors = tuple[Tensor, ...]
@@ -139,9 +140,9 @@ class _ModuleWorkload(StockWorkload):
         )
         cell, x, options = self.cell, inputs.x, STEP if self.is_cell else options
         input = x if inputs.batch_sizes is None else PackedSequence(x, inputs.batch_sizes)
-        layout = form.locate(cell, options, input, None, None)
+        layout = call_spec.locate(cell, options, input, None, None)
         tensors = [x, *inputs.state, *cell.arrange(inputs.weights, self.bias)]
-        checked = form.check(
+        checked = call_spec.check(
             cell, options, layout.batch, tensors, 1 + cell.states, False, self.autocast
         )
         call = PreparedCall(checked, layout.batch, tensors, selection.GPU, needs_copy=False)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rnnfuse import torch_private
-from rnnfuse.autograd import batching, higher, ops
-from rnnfuse.autograd.higher import Tensors
-from rnnfuse.autograd.signature import Signature, flatten
 from rnnfuse.layer import Layer, Needs, Results, loop
+from rnnfuse.runtime.autograd import batching, higher, ops
+from rnnfuse.runtime.autograd.higher import Tensors
+from rnnfuse.runtime.autograd.signature import Signature, flatten
 
 Grads = Sequence[Tensor | None]
 

@@ -11,18 +11,19 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfuse.autograd import node
 from rnnfuse.backends import selection
 from rnnfuse.backends.selection import current
-from rnnfuse.calls import detour, form, precision
-from rnnfuse.calls.inputs import Lengths, Sequences
-from rnnfuse.calls.module_baseline import Baseline, baseline_of
-from rnnfuse.calls.prepared import PreparedCall
 from rnnfuse.cells import Cell, Parameters
 from rnnfuse.layer import BackendUnavailable, Batch
 from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.layer.quantised import is_quantised
 from rnnfuse.layer.tensors import describe
+from rnnfuse.runtime import detour, precision
+from rnnfuse.runtime import spec as call_spec
+from rnnfuse.runtime.autograd import node
+from rnnfuse.runtime.baseline.modules import Baseline, baseline_of
+from rnnfuse.runtime.inputs import Lengths, Sequences
+from rnnfuse.runtime.prepared import PreparedCall
 from rnnfuse.torch_private import (
     any_requires_grad,
     is_any_autocast_enabled,
@@ -79,7 +80,7 @@ def run(
     if tensor_key is None or x is None:
         return detour.run(cell, options, input, state, parameters, lengths, resets, may_decline)
     if ragged:
-        layout = form.locate(cell, options, input, lengths, resets)
+        layout = call_spec.locate(cell, options, input, lengths, resets)
         if describe(layout.batch[3:], -1) is None:  # the operators check what Python could not read
             return detour.run(cell, options, input, state, parameters, lengths, resets, may_decline)
         ragged = layout.batch.size, x is input, lengths is None, resets is None
@@ -89,9 +90,9 @@ def run(
     prepared = _prepared.get(key)
     try:
         if prepared is None:
-            batch = (layout or form.locate(cell, options, input, None, None)).batch
+            batch = (layout or call_spec.locate(cell, options, input, None, None)).batch
             first, stateless = len(tensors) - len(parameters), state is None
-            checked = form.check(cell, options, batch, tensors, first, stateless, autocast)
+            checked = call_spec.check(cell, options, batch, tensors, first, stateless, autocast)
             prepared = _prepare(checked, batch, tensors, bool(tensor_key[0]), kernels_won)
             prepared = _prepared.setdefault(key, prepared)
         call, baseline = prepared
@@ -121,7 +122,11 @@ def run(
 
 
 def _prepare(
-    checked: form.CallSpec, batch: Batch, tensors: list[Any], needs_copy: bool, kernels_won: bool
+    checked: call_spec.CallSpec,
+    batch: Batch,
+    tensors: list[Any],
+    needs_copy: bool,
+    kernels_won: bool,
 ) -> tuple[PreparedCall | _NoKernel, Baseline | None]:
     if len(_prepared) >= _MOST_PREPARED:
         _prepared.clear()

@@ -8,14 +8,14 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rnnfuse import disk_cache
 from rnnfuse.backends import selection, stock
-from rnnfuse.backends.gpu import cache as disk
 from rnnfuse.backends.gpu import plan
 from rnnfuse.backends.gpu.comparison import Comparison, comparison_for
 from rnnfuse.backends.gpu.hardware import has_tf32
 from rnnfuse.backends.gpu.recurrence import Problem
-from rnnfuse.calls.prepared import describe_call
 from rnnfuse.cells import Cell
+from rnnfuse.runtime.prepared import describe_call
 from rnnfuse.torch_private import is_cudnn_enabled
 
 
@@ -88,14 +88,16 @@ class StockWorkload(ABC):
             directions=self.directions,
             device=self.device,
         )
-        options = plan.CallOptions(ragged="packed" if self.packed else None)
+        options = plan.Options(ragged="packed" if self.packed else None)
         return plan.Config(problem, options, tuple(selection.GPU.split("+")), self.training)
 
     @property
     def key(self) -> str:
         # cuDNN keeps its fastest kernels for batches that are a multiple of 8.
         size, dropout = int(self.size % 8 == 0), float(self.dropout > 0)
-        return disk.digest(replace(self, device=torch.device("meta"), size=size, dropout=dropout))
+        return disk_cache.digest(
+            replace(self, device=torch.device("meta"), size=size, dropout=dropout)
+        )
 
     def build(self, steps: int, on_kernels: bool) -> Callable[[], object]:
         """This sets PyTorch's switches, so only a worker process may call it."""

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn.functional import dropout
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfuse.calls.inputs import Lengths, Sequences, read_batch
-from rnnfuse.calls.precision import allows_tf32
 from rnnfuse.cells import Cell
-from rnnfuse.layer import Batch, checks, state_dtype
+from rnnfuse.layer import Batch, state_dtype
 from rnnfuse.layer.options import CallOptions
 from rnnfuse.layer.quantised import INFERENCE_ONLY, is_quantised
+from rnnfuse.runtime import checks
+from rnnfuse.runtime.inputs import Lengths, Sequences, read_batch
+from rnnfuse.runtime.precision import allows_tf32
 
 
 class CallSpec(NamedTuple):

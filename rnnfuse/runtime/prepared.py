@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from rnnfuse.backends import selection, windows
-from rnnfuse.calls import composed
-from rnnfuse.calls.form import BatchLayout, CallSpec, converted, draw_dropout_mask
 from rnnfuse.cells import Cell
 from rnnfuse.layer import Backend, Batch, Kernels, Layer, LayerSpec, Results, state_dtype
 from rnnfuse.layer.options import NORM_EPSILON
 from rnnfuse.layer.quantised import Packing, is_quantised
 from rnnfuse.layer.tensors import readable
+from rnnfuse.runtime import composed
+from rnnfuse.runtime.spec import BatchLayout, CallSpec, converted, draw_dropout_mask
 from rnnfuse.torch_private import allocator, without_autocast
 
 # What backward needs of the way into a layer: its input, the dropout mask, and the norm's input,
@@ -58,7 +58,7 @@ class PreparedCall:
     def __init__(
         self, form: CallSpec, batch: Batch, tensors: Sequence[Any], backend: str, needs_copy: bool
     ) -> None:
-        """`needs_copy` says that calls of this kind have tensors that are not `readable` as given."""
+        """`needs_copy` says that the tensors are not `readable` as they are given."""
         x, options, directions = tensors[0], form.options, form.options.directions
         self.form, self.backend, self.sequences = form, backend, form.sequences
         self.quantised = is_quantised(tensors[form.first_parameter :])

@@ -11,13 +11,13 @@ from torch import Tensor
 from rnnfuse.backends import stock
 from rnnfuse.backends.gpu.hardware import has_cudnn_rnn
 from rnnfuse.backends.selection import current
-from rnnfuse.calls import detour, precision
-from rnnfuse.calls.workload import Comparisons, Inputs, StockWorkload
 from rnnfuse.cells import Cell
-from rnnfuse.layer import KERNEL_DTYPES, checks
+from rnnfuse.layer import KERNEL_DTYPES
 from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.layer.tensors import describe
 from rnnfuse.layer.values import autocast_dtype
+from rnnfuse.runtime import checks, detour, precision
+from rnnfuse.runtime.baseline.workload import Comparisons, Inputs, StockWorkload
 from rnnfuse.torch_private import (
     any_requires_grad,
     is_any_autocast_enabled,

@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map
 
 import rnnfuse
-from rnnfuse import calls
 from rnnfuse.backends.cpu import CpuBackend
 from rnnfuse.layer import KERNEL_DTYPES, BackendUnavailable
+from rnnfuse.runtime import dispatch
 from tests.layers import (
     KINDS,
     assert_same,
@@ -33,7 +33,7 @@ def assert_as_through_the_operators(module, *arguments, monkeypatch):
         return inferred, with_gradients(module(*leaves), leaves, list(module.parameters()))
 
     with monkeypatch.context() as patch:
-        patch.setattr(calls, "is_plain_mode", lambda: False)
+        patch.setattr(dispatch, "is_plain_mode", lambda: False)
         expected = outcomes()
     for _ in range(2):
         torch.testing.assert_close(outcomes(), expected, rtol=0, atol=0)
@@ -50,7 +50,7 @@ def test_layers(kind, dtype, shape, layers, monkeypatch):
     _, state = assert_as_through_the_operators(layer, x, monkeypatch=monkeypatch)
     strided = tree_map(lambda part: part.detach().mT.contiguous().mT, (x, state))
     assert_as_through_the_operators(layer, *strided, monkeypatch=monkeypatch)
-    assert len(calls._prepared) == 2
+    assert len(dispatch._prepared) == 2
 
 
 @pytest.mark.parametrize("kind", [rnnfuse.LSTMCell, rnnfuse.GRUCell, rnnfuse.LSWMCell])
@@ -60,7 +60,7 @@ def test_cells(kind, dtype, shape, monkeypatch):
     cell, x = kind(3, 11).to(dtype), torch.randn(shape).to(dtype)
     state = assert_as_through_the_operators(cell, x, monkeypatch=monkeypatch)
     assert_as_through_the_operators(cell, x, state, monkeypatch=monkeypatch)
-    assert len(calls._prepared) == 2
+    assert len(dispatch._prepared) == 2
 
 
 def test_weights_may_change_in_any_way_between_calls(monkeypatch):
@@ -95,17 +95,17 @@ def test_a_new_length_prepares_nothing_and_no_length_is_refused(batch_first):
         x = randn(2, steps, 3) if batch_first else randn(steps, 2, 3)
         layer(x), layer(x[0] if batch_first else x[:, 0].contiguous()), layer(x, lengths=[steps, 0])
         layer(pack_padded_sequence(x, [steps, 1], batch_first))
-    assert len(calls._prepared) == 4
+    assert len(dispatch._prepared) == 4
     with pytest.raises(RuntimeError, match="length"):
         layer(x[:, :0] if batch_first else x[:0])
 
 
 def test_the_number_of_prepared_calls_is_bounded(monkeypatch):
-    monkeypatch.setattr(calls, "_MOST_PREPARED", 4)
+    monkeypatch.setattr(dispatch, "_MOST_PREPARED", 4)
     layer = rnnfuse.GRU(2, 2)
     for batch in range(1, 10):
         layer(torch.zeros(1, batch, 2))
-    assert 0 < len(calls._prepared) <= 4
+    assert 0 < len(dispatch._prepared) <= 4
 
 
 @three_cells
@@ -196,9 +196,9 @@ def test_without_a_kernel_there_is_one_fallback_and_one_warning(kind, in_operato
     layer, x = make(kind, num_layers=2), randn(4, 2, 3)
     wrt = x, list(layer.parameters())
     expected = [with_gradients(layer(x, lengths=n), *wrt) for n in (None, [4, 1])]
-    calls._prepared.clear()
+    dispatch._prepared.clear()
     monkeypatch.setattr(CpuBackend, "prepare", no_kernel)
-    monkeypatch.setattr(calls, "is_plain_mode", lambda: not in_operators)
+    monkeypatch.setattr(dispatch, "is_plain_mode", lambda: not in_operators)
     with pytest.warns(rnnfuse.EagerLoopWarning, match="every kernel was rejected") as warned:
         assert_same([with_gradients(layer(x, lengths=n), *wrt) for n in (None, [4, 1])], expected)
     assert len(warned) == 1

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, layer_norm
 
-from rnnfuse.calls.form import BatchLayout, CallSpec, converted, draw_dropout_mask
 from rnnfuse.layer import Layer, Results, default_state, state_dtype
 from rnnfuse.layer.options import NORM_EPSILON
+from rnnfuse.runtime.spec import BatchLayout, CallSpec, converted, draw_dropout_mask
 
 
 def run(
@@ -20,7 +20,7 @@ def run(
     dropout_mask: Tensor | None = None,
     masks: Sequence[Tensor] = (),
 ) -> tuple[Tensor, ...]:
-    """The sequences, then the final state. `dropout_mask` and `masks` repeat an earlier call's dropout."""
+    """The sequences, then the final state. The masks, if given, repeat a call's dropout."""
     cell, options, batch, first = form.cell, form.options, layout.batch, form.first_parameter
     given = tensors[0].transpose(0, 1) if form.transposed else tensors[0]
     x = given.flatten(0, -2) if given.dim() > 1 else given[None]
