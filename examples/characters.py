@@ -1,7 +1,8 @@
 """A character language model on stacked LSWM, beside an LSTM of equal size.
 
 Both read the same streams of text. The state goes on from piece to piece, and gradients stop at
-each boundary (truncated backpropagation). Each then writes some text, a character at a time.
+each boundary (truncated backpropagation). Each then writes some text, a character at a time,
+in one fused loop.
 """
 
 import itertools
@@ -77,12 +78,17 @@ def train(model: CharacterModel, ids: Tensor, steps: int, title: str) -> None:
 
 @torch.no_grad()
 def sample(model: CharacterModel, prompt: Tensor, length: int, temperature: float) -> list[int]:
-    ids, state, written = prompt[:, None], None, []
-    for _ in range(length):
+    def choose(logits: Tensor) -> Tensor:
+        return torch.multinomial((logits[-1] / temperature).softmax(-1), 1)
+
+    def step(carried: tuple[Tensor, Any], _: None) -> tuple[Any, Tensor]:
+        ids, state = carried
         logits, state = model(ids, state)
-        ids = torch.multinomial((logits[-1] / temperature).softmax(-1), 1)
-        written.append(ids)
-    return torch.cat(written).flatten().tolist()
+        return (choose(logits), tuple(state)), ids
+
+    logits, state = model(prompt[:, None])
+    _, written = rnnfuse.scan(step, (choose(logits), tuple(state)), length=length)
+    return written.flatten().tolist()
 
 
 def read_text(path: Path | None, encoding: str, size: int) -> str:

@@ -201,7 +201,7 @@ def test_one_tensor_in_several_places():
 def test_no_compilation_for_a_new_length_batch_or_width(monkeypatch):
     rnnfuse.scan(*made("dreamer"))
     monkeypatch.setattr(cpu_compiler, "_compile", None)
-    for steps, batch, width in [(9, 1, H), (5, H, H), (30, 3 * H, 33)]:
+    for steps, batch, width in [(9, 1, H), (5, H, H), (30, 3, 33)]:
         arguments = made("dreamer", steps, batch, width)
         assert_close(rnnfuse.scan(*arguments), loop(*arguments))
 

@@ -1,6 +1,6 @@
 """What a step costs as the plain loop and as a program, estimated before anything is compiled.
 
-The estimate only has to tell a clear loss from a gain. `benchmarks/scan_fallbacks.py` times steps
+The estimate only has to tell a clear loss from a gain. `benchmarks/scan_costs.py` times steps
 on both sides of the line.
 """
 
