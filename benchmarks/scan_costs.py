@@ -25,6 +25,8 @@ CPU = torch.device("cpu")
 
 
 def seconds(**calls):
+    for call in calls.values():
+        call()  # it may compile
     return {name: timing.median for name, timing in interleaved(calls, CPU, 0.3).items()}
 
 

@@ -65,6 +65,20 @@ RNNFUSE_INLINE V polynomial(V x, double first, Rest... rest) {
 
 template <class V>
 RNNFUSE_INLINE V exp(V x) {
+#if defined(__AVX512F__)
+  // exp x = 2^k exp r. One instruction applies the power, and overflows and underflows as it
+  // should, so this takes half the time of the division below. The polynomial is fitted on |r| < ln
+  // 2 / 2.
+  if constexpr (kSingle<V>) {
+    x = clamp(x, 105);
+    const V rounded = x * 1.442695041f + 0x1.8p23f, k = rounded - 0x1.8p23f;
+    const V r = x - k * 0.693359375f + k * 2.12194440e-4f;
+    V result = polynomial(r, 1, 1, 4.999998857e-01, 1.666651825e-01, 4.166953718e-02,
+                          8.368942190e-03, 1.375131395e-03);
+    asm("vscalefps %2, %1, %0" : "=v"(result) : "v"(result), "v"(k));
+    return result;
+  }
+#endif
   // The last binade, and infinity, lie past the limit. A factor of e reaches them.
   constexpr Scalar<V> kLimit = Exponential<V>::kLimit, kE = 2.718281828459045235;
   const auto e = Exponential<V>::template of<1>(x > kLimit ? x - 1 : x, kLimit);

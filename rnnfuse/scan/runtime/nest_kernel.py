@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rnnfuse import _cpu
 from rnnfuse.backends import cpu_compiler, selection
+from rnnfuse.backends.windows import prefer_huge_pages
 from rnnfuse.layer.tensors import admitted
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.compiler.cost import Cost, Estimator
@@ -62,6 +63,9 @@ class NestKernel(PlannedKernel):
     def __init__(self, graph: Graph, narrowest: int, batch: int, has_lengths: bool) -> None:
         self.isa = selection.get("cpu").isa  # type: ignore[attr-defined]
         super().__init__(graph, *best_plan(graph, narrowest, has_lengths, self._sizes(batch)))
+        moved = self.operands_that_vary() + self.returned
+        same_type = all(node.dtype in (self.dtype, torch.int64) for node in moved)
+        self.works_in_place = same_type and not has_lengths
         self._tilings: list[Tiling] = []
         self.compiled = cache(self._compile)
 
@@ -111,6 +115,13 @@ class _CompiledPasses(Protocol):
 Compiled = TypeVar("Compiled", bound=_CompiledPasses)
 
 
+def _empty(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Faulting in small pages would take longer than a narrow step's kernel."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    prefer_huge_pages([tensor])
+    return tensor
+
+
 class _Layout:
     """Between a tensor of the step and its `Slot`. Usually that takes no copy."""
 
@@ -123,12 +134,12 @@ class _Layout:
         self.slot, self.dtype = slot, torch.int64 if slot.is_integer else dtype
         self._device = device
         self.shape = [math.prod(map(size, factors)) for factors in slot.pattern]
-        self._is_in_order = order == list(places)
+        self.is_in_order = order == list(places)
         self._factored = time + [size(factor) for factor in slot.factors]
         self._order = [0] * slot.varies + [k + slot.varies for k in order]
 
     def given(self, tensor: Tensor) -> Tensor:
-        if not self._is_in_order:
+        if not self.is_in_order:
             tensor = tensor.reshape(self._factored).permute(self._order)
         if tensor.dtype != self.dtype or tensor.device != self._device:  # a scalar may be a CPU's
             tensor = tensor.to(self._device, self.dtype)
@@ -136,14 +147,12 @@ class _Layout:
 
     def empty(self, steps: int) -> Tensor:
         shape = self.shape
-        if not self._is_in_order:
+        if not self.is_in_order:
             shape = [self._factored[k] for k in self._order[self.slot.varies :]]
-        return torch.empty(
-            [steps] * self.slot.varies + shape, dtype=self.dtype, device=self._device
-        )
+        return _empty([steps] * self.slot.varies + shape, self.dtype, self._device)
 
     def result(self, tensor: Tensor) -> Tensor:
-        if not self._is_in_order:
+        if not self.is_in_order:
             back = sorted(range(len(self._order)), key=self._order.__getitem__)
             tensor = tensor.permute(back).reshape([-1] * self.slot.varies + self.shape)
         return tensor if tensor.dtype == self.slot.node.dtype else tensor.to(self.slot.node.dtype)
@@ -247,6 +256,7 @@ class PreparedNests(PreparedPlan[_Compiled]):
     ) -> None:
         super().__init__(kernel, tiling.size, settings)
         self._kernel, self._tiling, self._seconds_per_step = kernel, tiling, seconds
+        self.is_bounded = all(each.is_in_order for each in self.operands + self.outputs)
 
     def _compiled(self, wanted: tuple[bool, ...] | None) -> _Compiled:
         return self._kernel.compiled(self._tiling, wanted, self._interval)
@@ -255,7 +265,7 @@ class PreparedNests(PreparedPlan[_Compiled]):
         self, compiled: _Compiled, steps: int, tensors: list[Tensor], saved: Tensor | None
     ) -> bool:
         places = [word for tensor in tensors for word in (tensor.data_ptr(), 0)]
-        return self._run(compiled, 0, steps, places, saved)
+        return self._run(compiled, 0, steps, self._division(steps), places, saved)
 
     def _run_backward(
         self,
@@ -270,12 +280,12 @@ class PreparedNests(PreparedPlan[_Compiled]):
         sums = {}
         for slot, like in written.items():
             if cpp_kernel.has_one_writer(slot, plan):
-                sums[slot] = like.new_empty(1, *like.shape)
+                sums[slot] = _empty([1, *like.shape], like.dtype, like.device)
             else:  # threads that may add to the same place each get a copy
                 is_apart = len(slot.outer) == len(plan.axes) - 1 and group == self._tiles
                 sums[slot] = like.new_zeros(1 if is_apart else threads, *like.shape)
             places += sums[slot].data_ptr(), like.nbytes * (len(sums[slot]) > 1)
-        self._run(compiled, 1, steps, places, saved)
+        self._run(compiled, 1, steps, (threads, group), places, saved)
         return sums
 
     def _division(self, steps: int) -> tuple[int, int]:
@@ -286,9 +296,9 @@ class PreparedNests(PreparedPlan[_Compiled]):
         return threads, self._tiles if outer % threads == 0 or outer >= 8 * threads else 1
 
     def _run(
-        self, compiled: _Compiled, number: int, steps: int, places: list[int], saved: Tensor | None
+        self, compiled: _Compiled, number: int, steps: int, division: tuple[int, int], places: list[int], saved: Tensor | None
     ) -> bool:
-        threads, group = self._division(steps)
+        threads, group = division
         return _cpu.run_nests(
             compiled.address,
             number,
@@ -327,7 +337,7 @@ class rnnfuse_scan_nests(torch.autograd.Function):
         ctx: Any, prepared: PreparedPlan[Compiled], compiled: Compiled, steps: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         size = prepared.saved_bytes(compiled, steps)
-        saved = torch.empty(size, dtype=torch.uint8, device=prepared.device)
+        saved = _empty([size], torch.uint8, prepared.device)
         results = prepared.forward(compiled, steps, tensors, saved)
         ctx.call, ctx.shapes = (prepared, compiled, steps), [t.shape for t in (*tensors, saved)]
         ctx.dtypes = [t.dtype for t in (*tensors, saved)]

@@ -69,7 +69,7 @@ def best_tiling(plan: Plan, dtype: torch.dtype, sizes: Sizes) -> Tiling:
     tilings = [Tiling(1, False, lanes, accumulators)]
     if plan.axes:
         tilings += [Tiling(rows, False, lanes, accumulators) for rows in (2, 3, 4, 8, 16)]
-        tilings += [Tiling(lanes * n, True, lanes, accumulators) for n in (1, 2, 4, 16)]
+        tilings += [Tiling(lanes * n, True, lanes, accumulators) for n in (1, 2, 4, 16, 64)]
     return min(tilings, key=lambda tiling: estimate(plan, tiling, sizes))
 
 
@@ -93,12 +93,12 @@ def _cycles(plan: Plan, tiling: Tiling, vector_bytes: int) -> float:
                 slot.after > 1 if tiling.across_tile else slot.before > 1
             )
             runs = slot.before if slot.tiled else 1
-            cycles += count * (1 if is_transposed else 4 / tiling.lanes) + 12 * runs
+            cycles += count * (1 if is_transposed else 4 / tiling.lanes) + 40 * runs
 
-    # What a step reads from beyond the first-level cache comes at that cache's rate.
+    # A step cycles through its buffers, so if they overflow a cache, all come from the next.
     buffers = {e.buffer for s in statements for e in (*s.reads, s.target) if not e.lookups}
     touched = sum(layout.elements(buffer, tiling) for buffer in buffers) * size
-    cycles += max(touched - _FIRST_CACHE, 0) / 48 + max(touched - _SECOND_CACHE, 0) / 24
+    cycles += (touched > _FIRST_CACHE) * touched / 64 + max(touched - _SECOND_CACHE, 0) / 24
     plan.cycles[tiling] = cycles
     return cycles
 

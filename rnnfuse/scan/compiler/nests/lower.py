@@ -17,7 +17,7 @@ from rnnfuse.scan.compiler.nests import integers
 from rnnfuse.scan.compiler.nests.autodiff import Tape, Variable
 from rnnfuse.scan.compiler.nests.axes import Choice, Pattern, axes_in, inner_shape, plain, regrouped
 from rnnfuse.scan.compiler.nests.ir import Index, Indices, Op, identity, split_indices
-from rnnfuse.scan.compiler.nests.rewrites import is_row_numbers
+from rnnfuse.scan.compiler.nests.rewrites import is_row_numbers, multiplies_an_embedding
 from rnnfuse.scan.compiler.pointwise import Operand
 from rnnfuse.scan.compiler.precision import Precision
 from rnnfuse.scan.compiler.rewrites import has_own_rewrite
@@ -119,7 +119,7 @@ class Lowering:
             return self._elementwise(node, wanted)
         if name == "sum" or (name == "amax" and node.args[0].name == "detach"):
             return self._reduce(node, wanted)
-        rule = _RULES.get(name)
+        rule = None if multiplies_an_embedding(node) else _RULES.get(name)
         return (rule and rule(self, node, wanted)) or self.lowered(self._rewritten(node), wanted)
 
     def _operands(

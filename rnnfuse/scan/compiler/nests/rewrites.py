@@ -13,15 +13,48 @@ from rnnfuse.scan.compiler.rewrites import along, detached
 from rnnfuse.scan.graph import Node
 
 _LARGEST_SYSTEM = 8
+_LARGEST_FOLDED_TABLE = 256  # rows. Multiplying them costs as much as some tens of steps.
 _LONGEST_CUMSUM = 256  # its work is quadratic
 _LONGEST_FILTER = 1024  # in weights for each output channel
 
 
 def rewritten(node: Node) -> Any:
     """A node, or a tuple of them, with the same value and derivative."""
+    if product := _embedded_product(node):
+        return product
     if node.name == "index_put" and _is_row_write(node):
         return rewrites.rewritten(node, _put_in_rows)
     return rewrites.rewritten(node, _REWRITES.get(node.name))
+
+
+def multiplies_an_embedding(node: Node) -> bool:
+    return _small_embedding(node) is not None
+
+
+def _small_embedding(product: Node) -> Node | None:
+    """The lookup of a fed-back token, if constant weights multiply it and the table is small."""
+    if product.name not in ("mm", "addmm") or product.kwargs:
+        return None
+    *bias, rows, weight = product.args
+    while rows.name in ("reshape", "select", "unsqueeze", "squeeze") and rows.shape.numel() == rows.args[0].shape.numel():
+        rows = rows.args[0]
+    if rows.name != "embedding" or rows.args[2:] or any(n.varies for n in (*bias, weight, rows.args[0])):
+        return None
+    table = rows.args[0]
+    is_per_column = all(len(b.shape) == 1 for b in bias) and table.shape[1] == weight.shape[0]
+    return rows if is_per_column and table.shape[0] <= _LARGEST_FOLDED_TABLE else None
+
+
+def _embedded_product(product: Node) -> Node | None:
+    """The whole table is multiplied once, and each step looks up its row of that."""
+    if (embedding := _small_embedding(product)) is None:
+        return None
+
+    def looked_up(table: Tensor, index: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+        return torch.embedding(sum(bias, table @ weight), index.reshape(-1))
+
+    *bias, _, weight = product.args
+    return rewrites.traced(looked_up, (*embedding.args, weight, *bias), {}, product.origin)
 
 
 def is_row_numbers(index: Node | None, source: Node) -> bool:
