@@ -70,7 +70,9 @@ def selective_scan(steps=1024, batch=1, channels=1536, order=16):
 
     wide, narrow = (steps, batch, channels), (steps, batch, order)
     xs = randn(wide), rand(wide) / 10, randn(narrow), randn(narrow)
-    return Problem(step, {"decay": -4 * rand(channels, order)}, torch.zeros(batch, channels, order), xs)
+    return Problem(
+        step, {"decay": -4 * rand(channels, order)}, torch.zeros(batch, channels, order), xs
+    )
 
 
 def gated_delta_rule(steps=512, batch=2, heads=4, width=64):

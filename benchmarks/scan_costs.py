@@ -68,7 +68,9 @@ print(f"{{time.perf_counter() - began:.1f}} s", end="")
         with tempfile.TemporaryDirectory() as folder:
             run = partial(subprocess.check_output, text=True)
             command = [sys.executable, "-c", program.format(name)]
-            cold, warm = (run(command, env=os.environ | {"RNNFUSE_CACHE_DIR": folder}) for _ in "12")
+            cold, warm = (
+                run(command, env=os.environ | {"RNNFUSE_CACHE_DIR": folder}) for _ in "12"
+            )
         print(f"{name}: {cold}, and {warm} in a later process")
 
 

@@ -109,7 +109,9 @@ def measure(problem, training, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", help="the steps whose names start so; by default, all")
-    parser.add_argument("--compiled", action="store_true", help="also Inductor, which takes minutes")
+    parser.add_argument(
+        "--compiled", action="store_true", help="also Inductor, which takes minutes"
+    )
     parser.add_argument("--tuned", action="store_true", help="only the six that were tuned on")
     parser.add_argument("--seconds", type=float, default=0.3, help="for each row")
     options = parser.parse_args()
@@ -128,10 +130,14 @@ def main():
             with torch.set_grad_enabled(mode == "training"):
                 seconds, first_call = measure(problem, mode == "training", options)
             speedups.append(min(seconds[p] for p in peers if p in seconds) / seconds["scan"])
-            times = [f"{1e3 * seconds[c]:.3g}" if c in seconds else "fails" for c in ("scan", *peers)]
+            times = [
+                f"{1e3 * seconds[c]:.3g}" if c in seconds else "fails" for c in ("scan", *peers)
+            ]
             cells = name, mode, *times, f"{speedups[-1]:.1f}x", f"{first_call:.1f}"
             print(f"| {' | '.join(cells)} |", flush=True)
-    print(f"\nGeometric mean {statistics.geometric_mean(speedups):.2f}x, least {min(speedups):.2f}x")
+    print(
+        f"\nGeometric mean {statistics.geometric_mean(speedups):.2f}x, least {min(speedups):.2f}x"
+    )
 
 
 if __name__ == "__main__":

@@ -4,15 +4,12 @@ Memory, not arithmetic, is what a tape costs. Of the smallest tapes, this is the
 least to recompute: the minimum cut that lies nearest to backward.
 """
 
-from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
-from typing import Any
 
 from rnnfuse.scan.compiler.expressions import SELECTIONS, Value
 from rnnfuse.scan.graph import closure
 
 _VARYING = ("state", "input", "product", "total")
-_UNLIMITED = 1 << 30
 
 
 def choose_tape(
@@ -21,24 +18,20 @@ def choose_tape(
     """From the values that forward has `computed`, for those that backward has `needed`."""
     values = closure(needed, lambda value: value.args)
     exact = _compared_with(maxima, values).intersection(computed)
-    # The flow runs from backward to the leaves. A value is an edge from its exit to its entry.
-    room: dict[Any, dict[Any, int]] = defaultdict(lambda: defaultdict(int))
-    for value in values:
-        room[value, "exit"][value, "entry"] = 1 if value in computed else _UNLIMITED
-        for arg in value.args:
-            room[value, "entry"][arg, "exit"] = _UNLIMITED
-        if value.op in _VARYING or value in exact:
-            room[value, "entry"]["leaves"] = _UNLIMITED
-    for value in needed:
-        room["backward"][value, "exit"] = _UNLIMITED
+    import networkx  # slow to import, and only needed here
 
-    while "leaves" in (came_from := _reach(room)):
-        end = "leaves"
-        while (start := came_from[end]) is not None:
-            room[start][end] -= 1
-            room[end][start] += 1
-            end = start
-    return [v for v in values if (v, "exit") in came_from and (v, "entry") not in came_from]
+    # A value is an edge from its entry to its exit. An edge with no capacity cannot be cut.
+    flow = networkx.DiGraph()
+    flow.add_nodes_from(["leaves", "backward"])
+    for value in values:
+        limit = {"capacity": 1} if value in computed else {}
+        flow.add_edge((value, "entry"), (value, "exit"), **limit)
+        flow.add_edges_from(((arg, "exit"), (value, "entry")) for arg in value.args)
+        if value.op in _VARYING or value in exact:
+            flow.add_edge("leaves", (value, "entry"))
+    flow.add_edges_from(((value, "exit"), "backward") for value in needed)
+    _, (_, recomputed) = networkx.minimum_cut(flow, "leaves", "backward")
+    return [v for v in values if (v, "exit") in recomputed and (v, "entry") not in recomputed]
 
 
 def _compared_with(maxima: Iterable[Value], values: list[Value]) -> set[Value]:
@@ -50,15 +43,3 @@ def _compared_with(maxima: Iterable[Value], values: list[Value]) -> set[Value]:
         if value.op in SELECTIONS and not derived.isdisjoint(value.args[:2]):
             compared |= {side for side in value.args[:2] if side.args}
     return compared
-
-
-def _reach(room: dict[Any, dict[Any, int]]) -> dict[Any, Any]:
-    came_from: dict[Any, Any] = {"backward": None}
-    waiting = deque(came_from)
-    while waiting:
-        start = waiting.popleft()
-        for end, left in room[start].items():
-            if left > 0 and end not in came_from:
-                came_from[end] = start
-                waiting.append(end)
-    return came_from

@@ -296,7 +296,13 @@ class PreparedNests(PreparedPlan[_Compiled]):
         return threads, self._tiles if outer % threads == 0 or outer >= 8 * threads else 1
 
     def _run(
-        self, compiled: _Compiled, number: int, steps: int, division: tuple[int, int], places: list[int], saved: Tensor | None
+        self,
+        compiled: _Compiled,
+        number: int,
+        steps: int,
+        division: tuple[int, int],
+        places: list[int],
+        saved: Tensor | None,
     ) -> bool:
         threads, group = division
         return _cpu.run_nests(

@@ -92,13 +92,14 @@ def _cycles(plan: Plan, tiling: Tiling, vector_bytes: int) -> float:
             is_transposed = slot.tiled and (
                 slot.after > 1 if tiling.across_tile else slot.before > 1
             )
-            runs = slot.before if slot.tiled else 1
-            cycles += count * (1 if is_transposed else 4 / tiling.lanes) + 40 * runs
+            # Each run of a tile that lies across a long axis starts a stream of its own in memory.
+            start = 40 * slot.before if slot.tiled and tiling.across_tile else 12
+            cycles += count * (1 if is_transposed else 4 / tiling.lanes) + start
 
     # A step cycles through its buffers, so if they overflow a cache, all come from the next.
     buffers = {e.buffer for s in statements for e in (*s.reads, s.target) if not e.lookups}
     touched = sum(layout.elements(buffer, tiling) for buffer in buffers) * size
-    cycles += (touched > _FIRST_CACHE) * touched / 64 + max(touched - _SECOND_CACHE, 0) / 24
+    cycles += (touched > _FIRST_CACHE) * touched / 40 + max(touched - _SECOND_CACHE, 0) / 24
     plan.cycles[tiling] = cycles
     return cycles
 

@@ -36,9 +36,16 @@ def _small_embedding(product: Node) -> Node | None:
     if product.name not in ("mm", "addmm") or product.kwargs:
         return None
     *bias, rows, weight = product.args
-    while rows.name in ("reshape", "select", "unsqueeze", "squeeze") and rows.shape.numel() == rows.args[0].shape.numel():
+    while (
+        rows.name in ("reshape", "select", "unsqueeze", "squeeze")
+        and rows.shape.numel() == rows.args[0].shape.numel()
+    ):
         rows = rows.args[0]
-    if rows.name != "embedding" or rows.args[2:] or any(n.varies for n in (*bias, weight, rows.args[0])):
+    if (
+        rows.name != "embedding"
+        or rows.args[2:]
+        or any(n.varies for n in (*bias, weight, rows.args[0]))
+    ):
         return None
     table = rows.args[0]
     is_per_column = all(len(b.shape) == 1 for b in bias) and table.shape[1] == weight.shape[0]
