@@ -1,4 +1,4 @@
-// The primitives of rnnfuse/scan/expressions.py that built-in cells do without, for any value type.
+// The primitives of rnnfuse/scan/compiler/expressions.py that built-in cells do without, for any value type.
 // Include cpu/functions.h or cuda/functions.h first, which have them for the lanes of one.
 #pragma once
 

@@ -7,7 +7,7 @@ import torch
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.capture.dynamo import Examples, Found
-from rnnfuse.scan.compiler.counters import with_counters, without_counters
+from rnnfuse.scan.compiler.cells.counters import with_counters, without_counters
 from rnnfuse.scan.graph import VIEWS, Graph, ancestry
 from rnnfuse.scan.loop import Scanned, Step
 from rnnfuse.scan.runtime import check as checking

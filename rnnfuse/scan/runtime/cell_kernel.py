@@ -12,9 +12,9 @@ from rnnfuse.layer.tensors import admitted
 from rnnfuse.runtime.autograd import higher, node
 from rnnfuse.runtime.precision import allows_tf32
 from rnnfuse.scan.arguments import Arguments
-from rnnfuse.scan.compiler.columns import Columns, Product
+from rnnfuse.scan.compiler.cells.columns import Columns, Matmul
+from rnnfuse.scan.compiler.cells.partition import partition
 from rnnfuse.scan.compiler.cost import Cost, Estimator
-from rnnfuse.scan.compiler.partition import partition
 from rnnfuse.scan.graph import Graph, Node
 from rnnfuse.scan.runtime.gather import Gatherer, Known
 from rnnfuse.scan.runtime.kernel import Computed, Description, NeedsLoop, Settings
@@ -57,12 +57,12 @@ class CellKernel:
             for k, (now, _) in enumerate(recurrence.carried)
         ]
         self._finals = [
-            gather.tensor(state.node, Columns(state.next, state.inner), mosaic)
-            for state, mosaic in zip(columns.states, recurrence.finals, strict=True)
+            gather.tensor(state.node, Columns(state.next, state.inner), places_in_slots)
+            for state, places_in_slots in zip(columns.states, recurrence.finals, strict=True)
         ]
         self._sequences = [
-            gather.tensor(value, returned[value], mosaic)
-            for value, mosaic in zip(returned, recurrence.outputs, strict=True)
+            gather.tensor(value, returned[value], places_in_slots)
+            for value, places_in_slots in zip(returned, recurrence.outputs, strict=True)
         ]
         self.operands = gather.nodes
         self.batch_first = {
@@ -72,12 +72,12 @@ class CellKernel:
         }
 
         widths = [x.shape.numel() // graph.batch for x in graph.inputs]
-        multiplied = any(isinstance(value.data.block, Product) for value in others)
+        multiplied = any(isinstance(value.data.block, Matmul) for value in others)
         reads_in_place = widths == [self._input_size] and len(self._x) == 1 and not multiplied
         writes_in_place = all(
             value.dtype == self.dtype and value.shape == (graph.batch, self.width)
             for value in returned
-        ) and all(len(mosaic.slots) == 1 for mosaic in recurrence.outputs)
+        ) and all(len(places_in_slots.slots) == 1 for places_in_slots in recurrence.outputs)
         same_type = all(x.dtype == self.dtype for x in graph.inputs)
         self.works_in_place = reads_in_place and writes_in_place and same_type
         self.values_per_step = self.width * (self.cell.inputs + self.cell.states)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from rnnfuse.scan.compiler.columns import ColumnGraph, Columns, Given, Product, State
+from rnnfuse.scan.compiler.cells.columns import ColumnGraph, Columns, Given, Matmul, State
+from rnnfuse.scan.compiler.cells.numbering import runs
+from rnnfuse.scan.compiler.cells.slots import SlotPlaces
 from rnnfuse.scan.compiler.expressions import Value
-from rnnfuse.scan.compiler.numbering import runs
-from rnnfuse.scan.compiler.slots import Mosaic
 from rnnfuse.scan.graph import Node
 
 Known = Mapping[Node, Any]
@@ -110,17 +110,24 @@ class Gatherer:
             return tensors[0]
         return joined([tensor.expand(*leading, -1) for tensor in tensors], -1)
 
-    def tensor(self, node: Node, columns: Columns, mosaic: Mosaic) -> Callable[[Any], Tensor]:
+    def tensor(
+        self, node: Node, columns: Columns, places_in_slots: SlotPlaces
+    ) -> Callable[[Any], Tensor]:
         """From the kernel's slots to a tensor of the step, after any dimension of time."""
-        take = self._taking(mosaic.places, len(mosaic.slots) * self._width, -1)
+        take = self._taking(places_in_slots.places, len(places_in_slots.slots) * self._width, -1)
         size, inner = len(columns.ids), columns.inner
         shape = [-1 if self._graph.graph.scales(length) else length for length in node.shape]
         as_is = node.shape == (self._batch, size) and inner == size
-        if as_is and take is _whole and len(mosaic.slots) == 1 and node.dtype == self._dtype:
-            return itemgetter(mosaic.slots[0])
+        if (
+            as_is
+            and take is _whole
+            and len(places_in_slots.slots) == 1
+            and node.dtype == self._dtype
+        ):
+            return itemgetter(places_in_slots.slots[0])
 
         def gather(slots: Sequence[Tensor]) -> Tensor:
-            tensor = take(joined([slots[k] for k in mosaic.slots], -1))
+            tensor = take(joined([slots[k] for k in places_in_slots.slots], -1))
             if not as_is:
                 time = tensor.shape[:-2]
                 tensor = tensor.unflatten(-1, (-1, inner)).transpose(-3, -2)
@@ -139,7 +146,7 @@ class Gatherer:
 
         return gather
 
-    def _tile(self, block: Product, group: int, rows: np.ndarray, columns: np.ndarray) -> Gather:
+    def _tile(self, block: Matmul, group: int, rows: np.ndarray, columns: np.ndarray) -> Gather:
         take_rows = self._taking(rows, block.height, 0)
         take_columns = self._taking(columns, block.operand.shape[1], 1)
         node, which = block.weight, int(block.matrices[group])

@@ -5,10 +5,10 @@ Their leaves are numbers and what a cell reads from its `unit`, with the slot's 
 
 from typing import Any
 
-from rnnfuse.scan.compiler.columns import Product
+from rnnfuse.scan.compiler.cells.columns import Matmul
+from rnnfuse.scan.compiler.cells.numbering import TOTALS, Numbering
+from rnnfuse.scan.compiler.cells.slots import Recurrence
 from rnnfuse.scan.compiler.expressions import Pool, Value
-from rnnfuse.scan.compiler.numbering import TOTALS, Numbering
-from rnnfuse.scan.compiler.slots import Recurrence
 
 
 class Passes:
@@ -33,7 +33,7 @@ class Passes:
         self._grads: dict[Value | None, Value] = {}
         for k, (_, value) in enumerate(recurrence.carried):
             self._add(value, pool.value("grad", (), k))
-        learning = learners(recurrence.values)
+        learning = requiring_grad(recurrence.values)
         for k, operand in enumerate(numbering.operands):
             if operand in learning:
                 self._add(operand, pool.value("operand_grad", (), k))
@@ -56,14 +56,14 @@ class Passes:
         self._grads[value] = self._grads[value] + share if value in self._grads else share
 
 
-def learners(values: list[Value]) -> set[Value]:
+def requiring_grad(values: list[Value]) -> set[Value]:
     """Masks and frozen parameters need no gradient, nor does what is made of them alone."""
     found: set[Value] = set()
     for value in values:
         if value.args:
             learns = value.op == "product" or (value.op != "max" and found & set(value.args))
         else:
-            learns = isinstance(value.data.block, Product) or value.data.block.node.requires_grad
+            learns = isinstance(value.data.block, Matmul) or value.data.block.node.requires_grad
         if learns:
             found.add(value)
     return found

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rnnfuse.scan.compiler.differentiate import Passes
+from rnnfuse.scan.compiler.cells.differentiate import Passes
+from rnnfuse.scan.compiler.cells.numbering import Numbering
+from rnnfuse.scan.compiler.cells.slots import Recurrence
+from rnnfuse.scan.compiler.cells.tape import choose_tape
 from rnnfuse.scan.compiler.expressions import Value
-from rnnfuse.scan.compiler.numbering import Numbering
-from rnnfuse.scan.compiler.slots import Recurrence
-from rnnfuse.scan.compiler.tape import choose_tape
 from rnnfuse.scan.graph import closure
 
 _FLEETING = ("total", "operand_grad", "pooled")  # there to be read for one stage only

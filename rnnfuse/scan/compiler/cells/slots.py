@@ -14,14 +14,14 @@ import numpy as np
 import torch
 
 from rnnfuse.cells.limits import LIMITS
-from rnnfuse.scan.compiler.columns import (
+from rnnfuse.scan.compiler.cells.columns import (
     Applied,
     Block,
     ColumnGraph,
     Given,
-    Product,
+    Matmul,
+    RowReduction,
     State,
-    Total,
     combining,
 )
 from rnnfuse.scan.compiler.expressions import Pool, Value
@@ -47,7 +47,7 @@ _ADD_IF_NOT_FINITE = Pointwise(
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Piece(NamedTuple):
+class SlotSource(NamedTuple):
     """The columns of a block that the units hold."""
 
     block: Block
@@ -59,7 +59,7 @@ class Piece(NamedTuple):
         return self.block.first, *self.depths[:1], self.columns[0], self.columns[-1]
 
 
-class Mosaic(NamedTuple):
+class SlotPlaces(NamedTuple):
     """A tensor's columns, as places in some of the carried slots laid side by side."""
 
     slots: list[int]
@@ -73,7 +73,7 @@ class Carried(NamedTuple):
 
 class Recurrence:
     """Its values are `apply`, of a `Pointwise`; `sum` and `max`, over a slot's units; and with a
-    `Piece` for data, `product`, `state`, `input` and `vector`.
+    `SlotSource` for data, `product`, `state`, `input` and `vector`.
     """
 
     def __init__(
@@ -104,8 +104,10 @@ class Recurrence:
         others = [state for state in following if state not in dict(self.carried)]
         self.carried += [Carried(state, following[state]) for state in others]
         self.nan_flag = self._carry_nan_flag() if self._meet_zeros else None
-        self.outputs = [_mosaic(tiles, returned, width) for tiles in written]
-        self.finals = [_mosaic(tiles, [now for now, _ in self.carried], width) for tiles in kept]
+        self.outputs = [_places_in_slots(tiles, returned, width) for tiles in written]
+        self.finals = [
+            _places_in_slots(tiles, [now for now, _ in self.carried], width) for tiles in kept
+        ]
         self.values = closure([value for _, value in self.carried], lambda value: value.args)
 
     def cost(self) -> int:
@@ -119,7 +121,7 @@ class Recurrence:
         further than the loop does. The slot at the returned place turns NaN if that may have been.
         """
         block = self._constant(torch.zeros(self.width, device=self._graph.device))
-        flag = now = self.pool.value("state", (), Piece(block, tuple(range(self.width))))
+        flag = now = self.pool.value("state", (), SlotSource(block, tuple(range(self.width))))
         for operand in self._meet_zeros:
             flag = self.pool.value("apply", (flag, operand), _ADD_IF_NOT_FINITE)
         self.carried.append(Carried(now, flag))
@@ -155,11 +157,11 @@ class Recurrence:
                     )
             operands = [self._slot(operand[columns]) for operand in block.operands]
             return self.pool.value("apply", tuple(operands), block.function)
-        if isinstance(block, Product):
+        if isinstance(block, Matmul):
             return self._combined("sum", list(self._terms(block, columns)))
-        if isinstance(block, Total):
+        if isinstance(block, RowReduction):
             return self._total(block, int(columns[0]))
-        piece = Piece(block, tuple(columns.tolist()))
+        piece = SlotSource(block, tuple(columns.tolist()))
         if isinstance(block, Given) and (block.node.varies or not block.inner):
             return self.pool.value("input" if block.node.varies else "vector", (), piece)
         # A constant of each sequence is a state that never changes.
@@ -171,10 +173,10 @@ class Recurrence:
             )
         return self._states[-1]
 
-    def _terms(self, block: Product, columns: np.ndarray) -> Iterator[Value]:
+    def _terms(self, block: Matmul, columns: np.ndarray) -> Iterator[Value]:
         groups, depth = block.operand.shape
         operand, wanted = block.operand.ravel(), np.unique(columns // block.height)
-        piece, known = partial(Piece, block, tuple(columns.tolist())), []
+        piece, known = partial(SlotSource, block, tuple(columns.tolist())), []
         for places in self._pieces(operand):
             is_plain = groups == 1 and block.weight.name != "triu"
             if is_plain and isinstance(self._graph.block_of(operand[places[0]]), Given):
@@ -187,12 +189,14 @@ class Recurrence:
         if known:  # this part of the product need not wait for the state
             yield self.pool.value("input", (), piece(tuple(sorted(known))))
 
-    def _total(self, block: Total, row: int) -> Value:
+    def _total(self, block: RowReduction, row: int) -> Value:
         if block.first + row not in self._totals:
             terms = []
             for value, places in self._tiles(block.operand[row]):
-                terms.append(self._masked(value, len(places)) if block.kind == "sum" else value)
-            total = self.pool.value(block.kind, (self._combined(block.kind, terms),))
+                terms.append(
+                    self._masked(value, len(places)) if block.reduction == "sum" else value
+                )
+            total = self.pool.value(block.reduction, (self._combined(block.reduction, terms),))
             self._totals[block.first + row] = total
         return self._totals[block.first + row]
 
@@ -213,22 +217,22 @@ class Recurrence:
         block.first = -1 - len(self._masks)
         return block
 
-    def _combined(self, kind: str, terms: list[Value]) -> Value:
-        return reduce(lambda a, b: self.pool.value("apply", (a, b), combining(kind)), terms)
+    def _combined(self, reduction: str, terms: list[Value]) -> Value:
+        return reduce(lambda a, b: self.pool.value("apply", (a, b), combining(reduction)), terms)
 
 
 def candidates(graph: ColumnGraph, outputs: Sequence[np.ndarray]) -> list[Recurrence]:
     """The step at each plausible width, cheapest first."""
     colours = _colours(graph)
     roots = [np.arange(s.first, s.first + s.size) for s in graph.states]
-    roots += [row for b in graph.blocks if isinstance(b, Product) for row in b.operand[:1]]
+    roots += [row for b in graph.blocks if isinstance(b, Matmul) for row in b.operand[:1]]
     parts = [ids[alike] for ids in roots for alike in _classes(colours[ids])]
     # An input's part of a product is taken beforehand, at its own width.
     widths = [len(ids) for ids in parts if not isinstance(graph.block_of(ids[0]), Given)]
     if 1 < min(widths) < max(widths) >= 64:  # narrow parts then waste less
         widths.append(-(-max(widths) // 2))
     widths += [b.size for b in graph.blocks if isinstance(b, Applied)]
-    fed = [b.operand.shape[1] for b in graph.blocks if isinstance(b, Total)]
+    fed = [b.operand.shape[1] for b in graph.blocks if isinstance(b, RowReduction)]
     widest = max(widths + fed)
     plausible = [w for w in dict.fromkeys(widths + fed) if w * LIMITS["maps"] >= widest]
     found, refusal = [], None
@@ -254,7 +258,7 @@ def _colours(graph: ColumnGraph) -> np.ndarray:
                 own = reduce(_mixed, (colours[operand] for operand in block.operands), own)
             elif isinstance(block, State):
                 own = _mixed(own, following[block])
-            elif isinstance(block, Total):
+            elif isinstance(block, RowReduction):
                 own = _mixed(own, np.arange(block.size, dtype=np.uint64))
             colours[block.first : block.first + block.size] = own
         before, distinct = distinct, sum(len(np.unique(colours[s.next])) for s in graph.states)
@@ -276,12 +280,14 @@ def _classes(colours: np.ndarray) -> list[np.ndarray]:
     return [np.flatnonzero(colours == colours[first]) for first in sorted(firsts)]
 
 
-def _mosaic(tiles: list[tuple[Value, np.ndarray]], carried: list[Any], width: int) -> Mosaic:
+def _places_in_slots(
+    tiles: list[tuple[Value, np.ndarray]], carried: list[Any], width: int
+) -> SlotPlaces:
     slots = list(dict.fromkeys(carried.index(value) for value, _ in tiles))
     found = np.empty(sum(len(places) for _, places in tiles), dtype=int)
     for value, places in tiles:
         found[places] = slots.index(carried.index(value)) * width + np.arange(len(places))
-    return Mosaic(slots, found)
+    return SlotPlaces(slots, found)
 
 
 def _masking() -> Pointwise:

@@ -2,9 +2,9 @@
 
 from itertools import groupby
 
-from rnnfuse.scan.compiler.columns import Product
+from rnnfuse.scan.compiler.cells.columns import Matmul
+from rnnfuse.scan.compiler.cells.slots import Recurrence
 from rnnfuse.scan.compiler.expressions import Value
-from rnnfuse.scan.compiler.slots import Recurrence
 
 TOTALS = ("sum", "max")
 
@@ -30,7 +30,7 @@ class Numbering:
         by_operand: dict[bytes, list[Value]] = {}
         for value in inputs:
             block, _, depths = value.data
-            if isinstance(block, Product):
+            if isinstance(block, Matmul):
                 by_operand.setdefault(block.operand[0, list(depths)].tobytes(), []).append(value)
         heaviest = max(by_operand.items(), key=lambda i: len(i[0]) * len(i[1]), default=(b"", []))
         self.projected: list[Value] = heaviest[1]

@@ -12,12 +12,12 @@ from rnnfuse import disk_cache
 from rnnfuse.cells.cell import NORM_KINDS, Cell, Generated
 from rnnfuse.cells.limits import TooLarge
 from rnnfuse.reference import State
-from rnnfuse.scan.compiler import emit
-from rnnfuse.scan.compiler.differentiate import learners
+from rnnfuse.scan.compiler.cells import emit
+from rnnfuse.scan.compiler.cells.differentiate import requiring_grad
+from rnnfuse.scan.compiler.cells.numbering import Numbering
+from rnnfuse.scan.compiler.cells.slots import Recurrence
+from rnnfuse.scan.compiler.cells.stages import Schedule
 from rnnfuse.scan.compiler.expressions import Value
-from rnnfuse.scan.compiler.numbering import Numbering
-from rnnfuse.scan.compiler.slots import Recurrence
-from rnnfuse.scan.compiler.stages import Schedule
 from rnnfuse.scan.unfusable import Unfusable
 
 
@@ -98,7 +98,7 @@ class GeneratedCell(Cell):
 
 
 def _define(recurrence: Recurrence, numbering: Numbering) -> _Definition:
-    schedule, learning = Schedule(recurrence, numbering), learners(recurrence.values)
+    schedule, learning = Schedule(recurrence, numbering), requiring_grad(recurrence.values)
     numbers = [float(value.data) for value in schedule.numbers] or [0.0]
     layout = _layout(numbering, schedule, len(numbers))
     matrices = [f"matrix{k}" for k in range(1 + len(numbering.matrices))]

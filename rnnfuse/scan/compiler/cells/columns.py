@@ -62,7 +62,7 @@ class Applied(Block):
 
 
 @dataclass(eq=False)
-class Product(Block):
+class Matmul(Block):
     """Each row of `operand` times one of the matrices in `weight`."""
 
     operand: np.ndarray  # [groups, depth]
@@ -76,8 +76,8 @@ class Product(Block):
 
 
 @dataclass(eq=False)
-class Total(Block):
-    kind: str  # "sum" or "max"
+class RowReduction(Block):
+    reduction: str  # "sum" or "max"
     operand: np.ndarray  # [size, terms]
 
 
@@ -88,8 +88,8 @@ class Columns(NamedTuple):
     inner: int
 
 
-def combining(kind: str) -> Pointwise:
-    function = torch.add if kind == "sum" else torch.maximum
+def combining(reduction: str) -> Pointwise:
+    function = torch.add if reduction == "sum" else torch.maximum
     return of_operator(function, (Operand(0), Operand(1)), (), (False, False))
 
 
@@ -258,7 +258,7 @@ class ColumnGraph:
             by_row = self._by_row(np.broadcast_to(matrices, codes.shape[:-1]), inner // depth)
             if (by_row == by_row[0]).all():
                 groups = ids.reshape(-1, depth)
-                block = Product(len(groups) * height, groups, weight, transposed, by_row[0])
+                block = Matmul(len(groups) * height, groups, weight, transposed, by_row[0])
                 result = Columns(self.add(block), inner // depth * height)
                 spread = self._spread(result, (*codes.shape[:-1], height))
                 return self._arranged(spread.swapaxes(-1, -2), node) if flipped else result
@@ -269,17 +269,17 @@ class ColumnGraph:
         return None
 
     def _reduce(self, node: Node) -> Columns:
-        codes, kind = self._codes(node.args[0]), "sum" if node.name == "sum" else "max"
+        codes, reduction = self._codes(node.args[0]), "sum" if node.name == "sum" else "max"
         dims = (node.args[1] if len(node.args) > 1 else None) or range(codes.ndim)
         terms = math.prod(codes.shape[d] for d in dims)
         codes = np.moveaxis(codes, list(dims), range(-len(dims), 0))
         ids, inner = self._arranged(codes, node, None, terms)
         groups = ids.reshape(-1, terms)
         if len(groups) < terms:
-            return Columns(self.add(Total(len(groups), kind, groups)), inner // terms)
+            return Columns(self.add(RowReduction(len(groups), reduction, groups)), inner // terms)
         total, *others = groups.T
         for term in others:
-            total = self.add(Applied(len(groups), combining(kind), [total, term]))
+            total = self.add(Applied(len(groups), combining(reduction), [total, term]))
         return Columns(total, inner // terms)
 
     def _codes(self, node: Node) -> np.ndarray:

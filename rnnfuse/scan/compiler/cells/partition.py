@@ -2,30 +2,18 @@
 
 Those that lead from one state to the next do. PyTorch runs the rest: once if it is constant, and
 otherwise over the whole sequence, before the kernels or after them.
-
-The passes, in order:
-
-    folding         adds a low-rank update to its weight
-    columns         follows each number of a sequence through the step, with `rewrites` for
-                    composite operators and `pointwise` for elementwise ones
-    slots           lays those numbers out as vectors of one width
-    numbering       cuts the step into stages, at products and reductions
-    differentiate   writes both passes in the primitives of `expressions`
-    tape            chooses what forward saves
-    stages          orders each stage's reads and writes
-    emit            prints C++ and Triton, which `cell` hands to the backends
 """
 
 from typing import NamedTuple
 
 import torch
 
-from rnnfuse.scan.compiler.cell import GeneratedCell
-from rnnfuse.scan.compiler.columns import ColumnGraph, Columns
-from rnnfuse.scan.compiler.folding import folded
-from rnnfuse.scan.compiler.numbering import Numbering
+from rnnfuse.scan.compiler.cells.cell import GeneratedCell
+from rnnfuse.scan.compiler.cells.columns import ColumnGraph, Columns
+from rnnfuse.scan.compiler.cells.folding import folded
+from rnnfuse.scan.compiler.cells.numbering import Numbering
+from rnnfuse.scan.compiler.cells.slots import Recurrence, candidates
 from rnnfuse.scan.compiler.pointwise import is_pointwise
-from rnnfuse.scan.compiler.slots import Recurrence, candidates
 from rnnfuse.scan.graph import VIEWS, Graph, Node, Varies, ancestry
 from rnnfuse.scan.unfusable import Unfusable
 
