@@ -186,20 +186,20 @@ if not hasattr(torch.jit, "script"):
     del PATHS["Inference from TorchScript"]
 
 
-def build(kind: str) -> dict[str, nn.Module]:
-    if kind == "LSWM":
+def build(layer_type: str) -> dict[str, nn.Module]:
+    if layer_type == "LSWM":
         fused = rnnfuse.LSWMLayer(WIDTH, WIDTH)
         return {"stock": EagerLSWM(copy.deepcopy(fused)), "fused": fused}
-    stock = getattr(nn, kind)(WIDTH, WIDTH)
+    stock = getattr(nn, layer_type)(WIDTH, WIDTH)
     return {"stock": stock, "fused": rnnfuse.accelerate(copy.deepcopy(stock))}
 
 
 def measure(
-    path: Callable[[nn.Module, Tensor], Call], kind: str, device: str, seconds: float
+    path: Callable[[nn.Module, Tensor], Call], layer_type: str, device: str, seconds: float
 ) -> str:
     torch.manual_seed(0)
     x = torch.randn(STEPS, BATCH, WIDTH, device=device)
-    calls = {name: path(layer.to(device), x.clone()) for name, layer in build(kind).items()}
+    calls = {name: path(layer.to(device), x.clone()) for name, layer in build(layer_type).items()}
     calls["fused"]()
     if path is PATHS[LONGEST]:
         return f"- / {interleaved({'': calls['fused']}, device, seconds)[''].median * 1e3:.1f}"
@@ -222,11 +222,13 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # PyTorch's notices about TorchScript
-    kinds = ("LSTM", "GRU", "LSWM")
-    print(f"| Path: stock / rnnfuse, ms | {' | '.join(kinds)} |\n|---|---|---|---|")
+    layer_types = ("LSTM", "GRU", "LSWM")
+    print(f"| Path: stock / rnnfuse, ms | {' | '.join(layer_types)} |\n|---|---|---|---|")
     chosen = [name for name in PATHS if any(word in name for word in arguments.only)]
     for name in tqdm(chosen, leave=False, disable=None):
-        entries = [measure(PATHS[name], k, arguments.device, arguments.seconds) for k in kinds]
+        entries = [
+            measure(PATHS[name], k, arguments.device, arguments.seconds) for k in layer_types
+        ]
         tqdm.write(f"| {name} | {' | '.join(entries)} |")
 
 

@@ -14,13 +14,14 @@ class TensorReader:
     def __init__(
         self, plain_types: tuple[type, ...], is_zero: Callable[..., bool], quantised_type: type
     ) -> None: ...
-    def describer(self) -> Callable[[Sequence[Any], int], bytes | None]: ...
+    def describer(self) -> Callable[[Sequence[object], int], bytes | None]: ...
 
 class PreparedLayer:
     def __init__(
         self,
         reader: TensorReader,
-        spec: Any,
+        spec: object,
+        *,
         cell: int,
         generated: int,
         dtype: int,
@@ -30,20 +31,21 @@ class PreparedLayer:
         tape_width: int,
         instruction_set: int,
         division: tuple[int, int, int, int] | None,
-        elsewhere: Callable[[bytes, list[Any]], None] | None,
+        interceptor: Callable[[bytes, list[object]], None] | None,
     ) -> None: ...
     def forward_pass(self) -> Callable[..., Any]: ...
     def backward_pass(self) -> Callable[..., Any]: ...
     def divide(self, threads: int, steps: int, rows: int) -> tuple[int, int, int, int]: ...
 
-class Script:
+class CommandList:
     def __init__(
         self,
         reader: TensorReader,
+        *,
         gpu: int,
         context: int,
         functions: Sequence[int],
-        hooks: Sequence[Callable[..., Any] | None],
+        hooks: Sequence[Callable[..., object] | None],
         math_mode: int,
         sections: Sequence[tuple[bool, Sequence[tuple[int, Sequence[tuple[int, int]]]]]],
         alignments: Sequence[tuple[int, int]],

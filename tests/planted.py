@@ -11,9 +11,9 @@ from torch.backends.cudnn.rnn import get_cudnn_mode
 from rnnfuse.backends import cuda, selection, stock, triton
 from rnnfuse.backends.cuda.step import StepKernel
 from rnnfuse.backends.gpu import autotune, benchmark, comparison, worker
+from rnnfuse.backends.gpu.commands import Run
 from rnnfuse.backends.gpu.plan import Timing
 from rnnfuse.backends.gpu.replay import memory_at
-from rnnfuse.backends.gpu.script import Run
 from rnnfuse.layer import contract
 from rnnfuse.runtime import dispatch
 from rnnfuse.runtime.baseline.workload import StockWorkload

@@ -3,14 +3,14 @@ from functools import partial
 from unittest import mock
 
 from rnnfuse.backends.cpu import CpuKernels
-from rnnfuse.backends.gpu.sequence import ScriptedLayer
+from rnnfuse.backends.gpu.sequence import GpuLayer
 from rnnfuse.scan.runtime.nest_kernel import PreparedPlan
 
 # The classes that launch kernels, and the backend that an instance belongs to.
 LAUNCHERS = {
     CpuKernels: lambda _: "cpu",
     PreparedPlan: lambda prepared: prepared.backend,
-    ScriptedLayer: lambda layer: layer.kernel.name.split("/")[0],
+    GpuLayer: lambda layer: layer.kernel.name.split("/")[0],
 }
 
 

@@ -10,7 +10,7 @@ LOWEST = tl.constexpr(float("-inf"))
 
 @device_function
 def summarise(
-    shares: tl.tuple, real: tl.tensor, count: tl.tensor, KIND: tl.constexpr, S: tl.constexpr
+    shares: tl.tuple, real: tl.tensor, count: tl.tensor, REDUCTION: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
     """Two sums over a tile's `count` real units.
 
@@ -18,10 +18,10 @@ def summarise(
     stay accurate when the mean is large. Backward, they are of the two shares. A maximum
     passes over NaN, so the sum of any NaNs goes with it.
     """
-    if KIND == "max" and not S.backward:
+    if REDUCTION == "max" and not S.backward:
         values = shares[0]
         sums = (_max(values, real), _sum(tl.where(values == values, 0, values), real))
-    elif KIND != "moments":
+    elif REDUCTION != "moments":
         total = _sum(shares[0], real)
         sums = (total, total)
     elif S.backward:
@@ -41,28 +41,30 @@ def summarise(
 
 @device_function
 def merge(
-    sums: tl.tuple, counts: tl.tensor, SLOTS: tl.constexpr, KIND: tl.constexpr, S: tl.constexpr
+    sums: tl.tuple, counts: tl.tensor, SLOTS: tl.constexpr, REDUCTION: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
     """The sums of a whole row, from those of its tiles, [tiles, sequences]."""
     first, second = sums
-    if KIND == "max":
+    if REDUCTION == "max":
         total = max_over(tl.where(counts > 0, first, LOWEST), 0)
     else:
         total = sum_over(first, 0)
-    if KIND == "moments" and not S.backward:
+    if REDUCTION == "moments" and not S.backward:
         shift = first / (tl.maximum(counts, 1) * SLOTS) - total / (S.hidden * SLOTS)
         second += shift * shift * (counts * SLOTS)
     return total, sum_over(second, 0)
 
 
 @device_function
-def conclude(sums: tl.tuple, SLOTS: tl.constexpr, KIND: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+def conclude(
+    sums: tl.tuple, SLOTS: tl.constexpr, REDUCTION: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
     """A norm's statistics, from the sums of a whole row."""
-    if KIND == "moments":
+    if REDUCTION == "moments":
         first, second = sums[0] / (S.hidden * SLOTS), sums[1] / (S.hidden * SLOTS)
         return first, second if S.backward else tl.rsqrt(second + EPSILON)
     else:
-        return sums[0] + sums[1] if KIND == "max" else sums[0], sums[1]
+        return sums[0] + sums[1] if REDUCTION == "max" else sums[0], sums[1]
 
 
 @device_function

@@ -93,11 +93,11 @@ def resident(
                     request(buffers, batch, later, tile_pairs(S), S)
             for n in tl.static_range(len(shares)):
                 sums = summarise(
-                    shares[n], real(units, S), S.hidden, S.exchanges[position].kinds[n], S
+                    shares[n], real(units, S), S.hidden, S.exchanges[position].reductions[n], S
                 )
                 statistics += (
                     conclude(
-                        sums, S.exchanges[position].norms[n], S.exchanges[position].kinds[n], S
+                        sums, S.exchanges[position].norms[n], S.exchanges[position].reductions[n], S
                     ),
                 )
         carried = leave(buffers, step, units, fetched, carried, S)

@@ -12,7 +12,7 @@ class Exchange:
     # Each product is a sum of (map, index into the values that the stage fed).
     products: tuple[tuple[tuple[int, int], ...], ...]
     norms: tuple[int, ...]  # how many slots each norm spans
-    kinds: tuple[str, ...]  # of each norm: "moments", "sum" or "max"
+    reductions: tuple[str, ...]  # of each norm: "moments", "sum" or "max"
     # How many of each the earlier stages of the step had, which numbers them in a workspace.
     fed_before: int
     products_before: int

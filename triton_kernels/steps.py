@@ -17,7 +17,7 @@ from rnnfuse.triton_kernels.unit import Unit
 
 
 class Buffers(NamedTuple):
-    """Pointers. What a kind of call does not use is None, and its code is not compiled.
+    """Pointers. What a call does not use is None, and its code is not compiled.
 
     Those in tuples may be null instead.
     """

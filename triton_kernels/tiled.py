@@ -159,7 +159,9 @@ def _publish(
         pointers = _fed_pointers(buffers, batch, turn, EXCHANGE.fed_before + k, units, S)
         tl.store(pointers, as_operand(fed[k], S), mask)
     for n in tl.static_range(len(shares)):
-        sums = summarise(shares[n], real(units, S), _count_units(tile, S), EXCHANGE.kinds[n], S)
+        sums = summarise(
+            shares[n], real(units, S), _count_units(tile, S), EXCHANGE.reductions[n], S
+        )
         pointers = _partial_pointers(buffers, batch, turn, EXCHANGE.norms_before + n, tile, S)
         tl.store(pointers, sums[0], now.live)
         tl.store(pointers + 1, sums[1], now.live)
@@ -260,11 +262,13 @@ def _gather_statistics(
                 sums,
                 _count_units(tiles, S),
                 S.exchanges[earlier].norms[n],
-                S.exchanges[earlier].kinds[n],
+                S.exchanges[earlier].reductions[n],
                 S,
             )
             statistics += (
-                conclude(sums, S.exchanges[earlier].norms[n], S.exchanges[earlier].kinds[n], S),
+                conclude(
+                    sums, S.exchanges[earlier].norms[n], S.exchanges[earlier].reductions[n], S
+                ),
             )
     return statistics
 

@@ -1,4 +1,4 @@
-"""Measures a round of each exchange on one team, with the traffic of a 16-bit LSTM at 8 rows."""
+"""Measures a round of each exchange on one group, with the traffic of a 16-bit LSTM at 8 rows."""
 
 import ctypes
 from functools import partial
@@ -10,8 +10,8 @@ from rehearsal import IS_REHEARSAL
 from torch import Tensor
 
 from rnnfuse.backends.cuda import driver
-from rnnfuse.backends.cuda.device import Device, Launch, Program
-from rnnfuse.backends.cuda.resident.kernel import plan_source, team_launch
+from rnnfuse.backends.cuda.device import CudaProgram, Device, LaunchShape
+from rnnfuse.backends.cuda.resident.kernel import group_launch, plan_source
 from rnnfuse.backends.cuda.resident.memory import Traffic, place
 from rnnfuse.backends.cuda.resident.tiling import LANES, TILE_UNITS, Tier
 from rnnfuse.bench.timing import interleaved
@@ -30,7 +30,7 @@ class Exchange(NamedTuple):
 
 
 # In a cluster every warp sends: one that did not could fall two phases behind, with no barrier.
-_TEAMS: list[Exchange] = [
+_GROUPS: list[Exchange] = [
     Exchange("cluster", 2, 8, 8),
     Exchange("cluster", 8, 4, 4),
     Exchange("cluster", 16, 4, 4),
@@ -40,7 +40,7 @@ _TEAMS: list[Exchange] = [
 ]
 EXCHANGES = [
     Exchange("block", 1, 8, 8),
-    *(team._replace(reduce=reduce) for team in _TEAMS for reduce in (False, True)),
+    *(group._replace(reduce=reduce) for group in _GROUPS for reduce in (False, True)),
 ]
 
 
@@ -56,7 +56,7 @@ class _Loop(ctypes.Structure):
         self.tensors = values, workspace
 
 
-def build(exchange: Exchange) -> tuple[Program, Launch, int]:
+def build(exchange: Exchange) -> tuple[CudaProgram, LaunchShape, int]:
     """With the bytes of its workspace."""
     tier, blocks, warps, owners, reduce = exchange
     size, threads = blocks * owners * LANES * (8 if reduce else 4), warps * LANES
@@ -69,8 +69,8 @@ def build(exchange: Exchange) -> tuple[Program, Launch, int]:
         f"constexpr bool kReduce = {int(reduce)};\n"
         f"{Path(__file__).with_suffix('.cu').read_text()}"
     )
-    launch = team_launch(tier, blocks, threads, mailboxes.shared_bytes)
-    return Program(source, "exchange_loop"), launch, mailboxes.workspace_bytes
+    launch = group_launch(tier, blocks, threads, mailboxes.shared_bytes)
+    return CudaProgram(source, "exchange_loop"), launch, mailboxes.workspace_bytes
 
 
 def run(device: torch.device) -> list[dict[str, Any]]:

@@ -48,12 +48,12 @@ def long_run(case: Case, tier: str) -> str:
     return "this GPU has no such tier"
 
 
-def capture(kind: type[torch.nn.Module], backend: BackendName | None, warms_up: bool) -> None:
+def capture(layer_type: type[torch.nn.Module], backend: BackendName | None, warms_up: bool) -> None:
     """Training in a graph. With no warm-up, it is the first thing that a process asks of the GPU's
     libraries. With one, the input is packed out of order, and autotuning falls due in the capture.
     """
     steps, batch, width, hidden = _CAPTURED_SHAPE
-    layer = kind(width, hidden).to("cuda", torch.float16)
+    layer = layer_type(width, hidden).to("cuda", torch.float16)
     x = torch.randn(steps, batch, width).half().cuda()
     lengths = torch.linspace(1, steps, batch).long()
     given = pack_padded_sequence(x, lengths, enforce_sorted=False) if warms_up else x

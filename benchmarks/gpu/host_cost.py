@@ -131,9 +131,9 @@ def count_frames(call: Callable[[], object]) -> int:
     return frames
 
 
-def count_launches(call: Callable[[], object], issued: Callable[[], int]) -> int:
+def count_launches(call: Callable[[], object], launched: Callable[[], int]) -> int:
     """By the profiler: a dispatch mode would send the call down another path."""
-    before = issued()
+    before = launched()
     with torch.autograd.profiler.profile() as profile:
         call()
 
@@ -146,16 +146,16 @@ def count_launches(call: Callable[[], object], issued: Callable[[], int]) -> int
         return inner if name in ("to", "contiguous", "reshape", "flatten", "unbind") else 1
 
     outermost = (event for event in profile.function_events if event.cpu_parent is None)
-    return issued() - before + sum(map(launches, outermost))
+    return launched() - before + sum(map(launches, outermost))
 
 
-def measure(row: Row, mode: str, issued: Callable[[], int], seconds: float) -> dict[str, Any]:
+def measure(row: Row, mode: str, launched: Callable[[], int], seconds: float) -> dict[str, Any]:
     training = mode == "training"
     ours = call_of(row.make(), row.is_cell, training)
     stock = call_of(nn.LSTMCell(16, 16), True, training)
     ours()
     found = {"name": row.name, "layers": row.layers, "mode": mode}
-    found |= {"frames": count_frames(ours), "launches": count_launches(ours, issued)}
+    found |= {"frames": count_frames(ours), "launches": count_launches(ours, launched)}
     timings = interleaved({"ours": ours, "stock": stock}, torch.device("cpu"), seconds)
     own, base = timings["ours"].median, timings["stock"].median
     return found | {
@@ -175,10 +175,10 @@ def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start
     rows = []
     print(f"{'':26} {'mode':10} layers frames launches      us   stock  ratio")
-    with idle_gpu() as issued:
+    with idle_gpu() as launched:
         for row in (row for row in ROWS if not args.only or row.name in args.only):
             for mode in ("inference", "training"):
-                rows.append(measure(row, mode, issued, args.seconds))
+                rows.append(measure(row, mode, launched, args.seconds))
                 print(
                     "{name:26} {mode:10} {layers:6} {frames:6} {launches:8} {microseconds:7.1f} "
                     "{stock_microseconds:7.1f} {ratio:6.2f}".format(**rows[-1])

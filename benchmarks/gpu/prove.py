@@ -111,10 +111,10 @@ def capture(proof: Proof) -> None:
     rounds = {"cold": False, "cold, with its plan on disk": False, "after a warm-up": True}
     for name, warms_up in rounds.items():
         tasks = {
-            f"{kind.__name__} on {backend or 'the default'}, {name}": partial(
-                first_runs.capture, kind, backend, warms_up
+            f"{layer_type.__name__} on {backend or 'the default'}, {name}": partial(
+                first_runs.capture, layer_type, backend, warms_up
             )
-            for kind, backend in (first_runs.WARM if warms_up else first_runs.COLD)
+            for layer_type, backend in (first_runs.WARM if warms_up else first_runs.COLD)
         }
         proof.run("capture", tasks, 45, workers=len(tasks))  # a new process for each
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rnnfuse.backends.cuda import driver
-from rnnfuse.backends.cuda.device import Device, Launch, Program
+from rnnfuse.backends.cuda.device import CudaProgram, Device, LaunchShape
 
 _BLOCKS, _LANES = 2, 32
 _THREADS = _BLOCKS * _LANES
@@ -39,9 +39,9 @@ class _Probe(ctypes.Structure):
         self.tensors = tensors
 
 
-def program(clusters: bool) -> Program:
+def program(clusters: bool) -> CudaProgram:
     source = Path(__file__).with_suffix(".cu").read_text()
-    return Program(f"#define CLUSTERS {int(clusters)}\n{source}", "probe")
+    return CudaProgram(f"#define CLUSTERS {int(clusters)}\n{source}", "probe")
 
 
 def run(device: torch.device) -> list[dict[str, Any]]:
@@ -86,7 +86,7 @@ def _results(gpu: Device, inputs: Tensor, clusters: bool, count: int) -> Tensor:
     out = inputs.new_full((count, _THREADS, 4), -1, dtype=torch.int32)
     words = inputs.new_zeros(2 * _THREADS, dtype=torch.int64)
     # The blocks wait for each other, so they are a cluster or else a cooperative launch.
-    launch = Launch(
+    launch = LaunchShape(
         (_BLOCKS, 1, 1), _LANES, _SHARED_BYTES, _BLOCKS if clusters else 1, not clusters
     )
     gpu.launch(program(clusters), launch, _Probe(inputs, out, words))

@@ -22,14 +22,19 @@ def main() -> None:
     torch.set_num_threads(1)
     os.environ["RNNFUSE_PLAN_AFTER"] = "inf"
     print(f"{'':10}{'mode':10} frames  stock, us  added, us")
-    for kind in (nn.LSTMCell, nn.GRUCell, nn.LSTM):
+    for layer_type in (nn.LSTMCell, nn.GRUCell, nn.LSTM):
         for mode in ("inference", "training"):
-            make = partial(call_of, is_cell=kind is not nn.LSTM, training=mode == "training")
+            make = partial(call_of, is_cell=layer_type is not nn.LSTM, training=mode == "training")
             with mock.patch.object(selection, "choose", return_value=selection.GPU):
-                calls = {"stock": make(kind(4, 4)), "ours": make(rnnfuse.accelerate(kind(4, 4)))}
+                calls = {
+                    "stock": make(layer_type(4, 4)),
+                    "ours": make(rnnfuse.accelerate(layer_type(4, 4))),
+                }
                 stock, ours = (1e6 * t.median for t in interleaved(calls, "cpu", 2).values())
                 frames = count_frames(calls["ours"])
-            print(f"{kind.__name__:10}{mode:10} {frames:6} {stock:10.1f} {ours - stock:10.1f}")
+            print(
+                f"{layer_type.__name__:10}{mode:10} {frames:6} {stock:10.1f} {ours - stock:10.1f}"
+            )
 
 
 if __name__ == "__main__":

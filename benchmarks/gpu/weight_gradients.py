@@ -13,8 +13,8 @@ from sweep import DEVICE, SECONDS_A_ROW, case_of, layer
 
 from rnnfuse.backends import cuda
 from rnnfuse.backends.gpu import gradients
+from rnnfuse.backends.gpu.commands import Gemm, stacked
 from rnnfuse.backends.gpu.recurrence import problem_of
-from rnnfuse.backends.gpu.script import Product, stacked
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.bench.timing import interleaved
 from rnnfuse.bench.workloads import Workload
@@ -43,8 +43,8 @@ def compare(workload: Workload) -> dict[str, Any]:
     found: dict[str, Any] = {}
     calls, results = {}, {}
 
-    def lay_out(way: str, backend: KernelBackend, group: Callable[..., list[Product]]) -> None:
-        def counted(products: Iterable[Product]) -> list[Product]:
+    def lay_out(way: str, backend: KernelBackend, group: Callable[..., list[Gemm]]) -> None:
+        def counted(products: Iterable[Gemm]) -> list[Gemm]:
             grouped = group(products)
             found[way] = {"cublas_calls": len(grouped)}
             return grouped

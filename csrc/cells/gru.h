@@ -1,4 +1,4 @@
-// The GRU in both forms: torch.nn.GRU's, which resets after the candidate's product, and the
+// The GRU in both variants: torch.nn.GRU's, which resets after the candidate's product, and the
 // original, which resets before it and so needs two dependent products.
 #pragma once
 

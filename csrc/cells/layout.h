@@ -72,10 +72,10 @@ struct Vector {
 // Mean and variance over `values` slots of one row. Or the sum or the maximum of one slot, which
 // comes as the `mean`; backward then pools plain sums.
 struct Norm {
-  enum Kind { kMoments, kSum, kMax };
+  enum Reduction { kMoments, kSum, kMax };
   int stage = 0;
   int values = 0;
-  Kind kind = kMoments;
+  Reduction reduction = kMoments;
 };
 
 template <class V>

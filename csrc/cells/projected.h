@@ -7,7 +7,7 @@ namespace rnnfuse {
 
 template <class Cell>
 struct Projected {
-  // The projection takes the first free slot of each kind.
+  // The projection takes the first free slot of each table.
   static constexpr int kH = 0;
   static constexpr int kLast = Cell::layout().stages;
   static constexpr int kOperand = Cell::layout().operands;

@@ -1,9 +1,9 @@
 // The backward time loop of one thread.
 //
-// Ownership is as in forward.h, but what a team shares is the adjoints, and a thread's products
+// Ownership is as in forward.h, but what a shard shares is the adjoints, and a thread's products
 // give the gradients of its own units of each operand. Adjoints and operands pile up for a chunk of
 // steps, each in rows of its own. Then, between two barriers, the chunk yields the input's gradient
-// and a share of the parameters', while it is still in cache. The teams' shares are added last, in
+// and a share of the parameters', while it is still in cache. The shards' shares are added last, in
 // a fixed order.
 #pragma once
 
@@ -48,18 +48,18 @@ class Backward : public Worker<Stored, Weight> {
   }
 
  private:
-  // This thread's rows of a block's gradient, summed over its team's sequences.
+  // This thread's rows of a block's gradient, summed over its shard's sequences.
   struct Share {
     Block block;
     Strips<T> operand;
-    Rows<T> sums;       // in the workspace
-    Index team_stride;  // from there to the next team's
+    Rows<T> sums;        // in the workspace
+    Index shard_stride;  // from there to the next shard's
   };
 
   void lay_out_shares() {
     const auto add = [&](const Block& block, Strips<T> operand) {
       const Rows<T> sums = W::take_private(W::widest, vectors_in<T>(block.depth) * kL);
-      shares_[share_count_++] = {block, operand, sums, team_stride(W::widest * sums.stride)};
+      shares_[share_count_++] = {block, operand, sums, shard_stride(W::widest * sums.stride)};
     };
     for (int slot = 0; slot < W::projected; ++slot) add(W::input_block(slot), packed_x_);
     for (int m = 0; m < cell.maps; ++m) {
@@ -73,7 +73,7 @@ class Backward : public Worker<Stored, Weight> {
     for (int k = 0; k < cell.vectors; ++k) summed_[cell.vector[k].adjoint] = true;
   }
 
-  Index team_stride(Index count) const {
+  Index shard_stride(Index count) const {
     return schedule.members * W::template padded_bytes<T>(count) / sizeof(T);
   }
 
@@ -82,15 +82,16 @@ class Backward : public Worker<Stored, Weight> {
     return {tensor ? tensor + block.offset() + first_unit * block.depth : nullptr, block.depth};
   }
 
-  // The first team sums straight into the result where that has room for whole vectors.
-  Rows<T> sums_of(const Share& share, int team) const {
+  // The first shard sums straight into the result where that has room for whole vectors.
+  Rows<T> sums_of(const Share& share, int shard) const {
     if constexpr (!kWidensWeights) {
-      if (team == 0 && share.block.depth % kL == 0) return gradient(share.block);
+      if (shard == 0 && share.block.depth % kL == 0) return gradient(share.block);
     }
-    return share.sums.from(0, (team - W::team) * share.team_stride);
+    return share.sums.from(0, (shard - W::shard) * share.shard_stride);
   }
 
-  // Makes `to` some columns of a block. The teams of a crew each pack a part of what they all read.
+  // Makes `to` some columns of a block. The shards of a group each pack a part of what they all
+  // read.
   void pack_columns(Strips<T>& to, const Block& block, Range columns) {
     if constexpr (!kWidensWeights) {
       if (!schedule.pack_weights && block.depth % kL == 0) {
@@ -99,7 +100,7 @@ class Backward : public Worker<Stored, Weight> {
       }
     }
     const Index depth = W::pairs(block) ? pairs_in(block.height) : block.height;
-    const Range part = share(depth, schedule.teams, W::team);
+    const Range part = share(depth, schedule.shards, W::shard);
     if constexpr (W::kMayPair) {
       const auto pairs = [&, weights = W::weights(block).from(0, columns.first)](Index k) {
         return PairsAcross<Weight>::of(weights, part.first + k, block.height);
@@ -124,7 +125,7 @@ class Backward : public Worker<Stored, Weight> {
     }
     if (wants_parameters_) fill(adjoint_sums_.data, T(0), cell.adjoints * adjoint_sums_.stride);
     shares_started_ = false;
-    W::meet_crew();
+    W::sync_group();
   }
 
   void run_block() {
@@ -165,9 +166,9 @@ class Backward : public Worker<Stored, Weight> {
       }
     }
     for (int stage = cell.stages - 1;; --stage) {
-      W::program.backward[stage](frame, rows);
+      W::stage_table.backward[stage](frame, rows);
       if (stage == 0) break;
-      W::meet_team();
+      W::sync_shard();
       run_products(stage - 1, rows, first);
       pool(stage - 1, rows);
     }
@@ -199,7 +200,8 @@ class Backward : public Worker<Stored, Weight> {
   void pool(int stage, Index rows) {
     for (int n = 0; n < cell.norms; ++n) {
       if (cell.norm[n].stage != stage) continue;
-      const T size = cell.norm[n].kind == Norm::kMoments ? cell.norm[n].values * call.hidden : 1;
+      const T size =
+          cell.norm[n].reduction == Norm::kMoments ? cell.norm[n].values * call.hidden : 1;
       for (Index r = 0; r < rows; ++r) {
         for (int k = 0; k < 2; ++k) {
           const T sum = W::sum_summands(r, first_summand(n) + k, 1, [](auto v) { return v; });
@@ -217,10 +219,10 @@ class Backward : public Worker<Stored, Weight> {
       const auto x = [&](Index r) { return W::x(chunk_[r]) + ours.first; };
       pack(packed_x_.from(own_x_strips_.first), x, rows, ours.size);
     }
-    W::meet_team();
+    W::sync_shard();
     if (wants_parameters_) accumulate_shares(rows);
     if (wants_x_) write_grad_x(rows);
-    W::meet_team();
+    W::sync_shard();
   }
 
   void write_grad_x(Index rows) {
@@ -237,10 +239,10 @@ class Backward : public Worker<Stored, Weight> {
     }
   }
 
-  // `again` says that its operand was the previous share's too.
-  void accumulate(const Share& share, Index rows, bool again) {
+  // `same_operand` says that its operand was the previous share's too.
+  void accumulate(const Share& share, Index rows, bool same_operand) {
     const auto ours = adjoint(0, share.block.adjoint).from(0, first_unit);
-    const Rows<T> sums = sums_of(share, W::team);
+    const Rows<T> sums = sums_of(share, W::shard);
     const Shape shape{owned(share.block.height), vectors_in<T>(share.block.depth),
                       W::pairs() ? pairs_in(rows) : rows};
     if constexpr (W::kMayPair) {
@@ -248,7 +250,7 @@ class Backward : public Worker<Stored, Weight> {
         for (Index k = 0; k < shape.depth; ++k) {
           copy_padded(W::paired_[k], PairsAcross<T>::of(ours, k, rows), frame.own, frame.own);
         }
-        for (Index v = 0; !again && v < shape.strips; ++v) {
+        for (Index v = 0; !same_operand && v < shape.strips; ++v) {
           for (Index k = 0; k < shape.depth; ++k) {
             const auto pairs = PairsAcross<T>::of({share.operand[v], kL}, k, rows);
             store(paired_operand_[v] + k * kL, load_first(pairs, kL));
@@ -265,8 +267,8 @@ class Backward : public Worker<Stored, Weight> {
   void accumulate_shares(Index rows) {
     for (int n = 0; n < share_count_; ++n) {
       const Share& previous = shares_[larger(n - 1, 0)];
-      const bool again = n > 0 && shares_[n].operand.data == previous.operand.data;
-      accumulate(shares_[n], rows, again);
+      const bool same_operand = n > 0 && shares_[n].operand.data == previous.operand.data;
+      accumulate(shares_[n], rows, same_operand);
     }
     shares_started_ = true;
     for (int slot = 0; slot < cell.adjoints; ++slot) {
@@ -287,27 +289,27 @@ class Backward : public Worker<Stored, Weight> {
 
   void add_shares() {
     if (!wants_parameters_) return;
-    for (int n = 0; !shares_started_ && n < share_count_; ++n) {  // this team had no step
-      const Rows<T> sums = sums_of(shares_[n], W::team);
+    for (int n = 0; !shares_started_ && n < share_count_; ++n) {  // this shard had no step
+      const Rows<T> sums = sums_of(shares_[n], W::shard);
       fill(sums.data, T(0), owned(shares_[n].block.height) * sums.stride);
     }
-    W::meet_crew();
+    W::sync_group();
     for (int n = 0; n < share_count_; ++n) {
       const Block& block = shares_[n].block;
       const Rows<T> first = sums_of(shares_[n], 0);
-      const Range part = share(owned(block.height), schedule.teams, W::team);
+      const Range part = share(owned(block.height), schedule.shards, W::shard);
       for (Index row = part.first; row < part.first + part.size; ++row) {
-        for (int team = 1; team < schedule.teams; ++team) {
-          add_row(first[row], sums_of(shares_[n], team)[row], block.depth);
+        for (int shard = 1; shard < schedule.shards; ++shard) {
+          add_row(first[row], sums_of(shares_[n], shard)[row], block.depth);
         }
         Weight* total = gradient(block)[row];
         if (static_cast<void*>(total) != first[row]) copy(total, first[row], block.depth);
       }
     }
-    if (W::team > 0) return;
+    if (W::shard > 0) return;
     const Index size = cell.adjoints * adjoint_sums_.stride;
-    for (int team = 1; team < schedule.teams; ++team) {
-      add_row(adjoint_sums_.data, adjoint_sums_.data + team * team_stride(size), size);
+    for (int shard = 1; shard < schedule.shards; ++shard) {
+      add_row(adjoint_sums_.data, adjoint_sums_.data + shard * shard_stride(size), size);
     }
     for (int k = 0; k < cell.vectors; ++k) {
       const Block block = W::vector_block(k);

@@ -1,4 +1,4 @@
-// The extension's Python face. rnnfuse/_cpu.pyi has the signatures.
+// The extension's Python bindings. rnnfuse/_cpu.pyi has the signatures.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -8,7 +8,7 @@
 #include "cpu/nest_call.h"
 #include "cpu/system.h"
 #include "cpu/tensors.h"
-#include "cuda/issue.h"
+#include "cuda/command_list.h"
 
 namespace py = pybind11;
 
@@ -29,7 +29,8 @@ py::dict describe(const Layout& cell) {
     vectors.append(py::make_tuple(cell.vector[k].tensor, cell.vector[k].adjoint));
   }
   for (int n = 0; n < cell.norms; ++n) {
-    norms.append(py::make_tuple(cell.norm[n].stage, cell.norm[n].values, int{cell.norm[n].kind}));
+    norms.append(
+        py::make_tuple(cell.norm[n].stage, cell.norm[n].values, int{cell.norm[n].reduction}));
   }
   return py::dict("stages"_a = cell.stages, "inputs"_a = cell.inputs, "operands"_a = cell.operands,
                   "tape"_a = cell.tape, "adjoints"_a = cell.adjoints, "initial"_a = initial,
@@ -60,6 +61,7 @@ bool run_nests(uintptr_t passes, int number, int64_t steps, int64_t segments, bo
 }  // namespace rnnfuse
 
 PYBIND11_MODULE(_cpu, module) {
+  using namespace py::literals;
   py::dict layouts, vector_bytes, fused_dots;
   py::list bfloat_dots;
   for (const auto& cell : rnnfuse::layouts()) layouts[cell.name] = rnnfuse::describe(cell.layout);
@@ -84,7 +86,9 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<PreparedLayer>(module, "PreparedLayer", py::module_local())
       .def(py::init<const rnnfuse::TensorReader&, py::handle, int, uintptr_t, int, int, int, bool,
                     int64_t, int, std::optional<rnnfuse::Counts>, py::object>(),
-           py::keep_alive<1, 2>())
+           "reader"_a, "spec"_a, py::kw_only(), "cell"_a, "generated"_a, "dtype"_a,
+           "input_matrix"_a, "matrices"_a, "fused_dot"_a, "tape_width"_a, "instruction_set"_a,
+           "division"_a, "interceptor"_a, py::keep_alive<1, 2>())
       .def("forward_pass",
            rnnfuse::bound<&PreparedLayer::forward, PreparedLayer::kForwardArguments>)
       .def("backward_pass",
@@ -99,10 +103,12 @@ PYBIND11_MODULE(_cpu, module) {
   });
   module.def("run_nests", rnnfuse::run_nests);
   module.def("release_memory", rnnfuse::release_memory);
-  namespace issue = rnnfuse::issue;
-  py::class_<issue::Script>(module, "Script", py::module_local())
-      .def(py::init<const rnnfuse::TensorReader&, int, issue::Word, issue::Words, issue::Hooks, int,
-                    std::vector<issue::Section>, std::vector<issue::Alignment>, py::object>(),
-           py::keep_alive<1, 2>())
-      .def("runner", rnnfuse::bound<&issue::Script::run, 1>);
+  namespace commands = rnnfuse::commands;
+  py::class_<commands::CommandList>(module, "CommandList", py::module_local())
+      .def(py::init<const rnnfuse::TensorReader&, int, commands::Word, commands::Words,
+                    commands::Hooks, int, std::vector<commands::Section>,
+                    std::vector<commands::Alignment>, py::object>(),
+           "reader"_a, py::kw_only(), "gpu"_a, "context"_a, "functions"_a, "hooks"_a, "math_mode"_a,
+           "sections"_a, "alignments"_a, "owner"_a, py::keep_alive<1, 2>())
+      .def("runner", rnnfuse::bound<&commands::CommandList::run, 1>);
 }

@@ -1,5 +1,5 @@
 // One layer's work as raw pointers. Python has checked every shape, and all but `Steps` are
-// contiguous. The state and `keep` are float32 or float64, and the others of `dtype`. D is
+// contiguous. The state and `dropout_mask` are float32 or float64, and the others of `dtype`. D is
 // `directions`.
 #pragma once
 
@@ -39,7 +39,7 @@ struct Steps {
 
 struct Call {
   int cell;                 // its position in RNNFUSE_EACH_CELL, unless it is
-  const Layout* generated;  // the start of a `Program` that was compiled at run time
+  const Layout* generated;  // the start of a `StageTable` that was compiled at run time
   Dtype dtype;
   bool wide_parameters;  // they and their gradients are float32, though `dtype` has 16 bits
   Matrices input_matrix, matrices;  // both plain, or neither
@@ -53,7 +53,7 @@ struct Call {
   const int64_t* lengths;      // [batch], or null
   Steps restarts;              // rows of D booleans, or null
   Steps x;                     // rows of input_size
-  const void* keep;            // [D, batch, output_width], or null
+  const void* dropout_mask;    // [D, batch, output_width], or null
   // The input matrix (null: none), the recurrent matrices, then the vectors (null: zeros).
   const void* parameters[2][kMaxParameters];
   // [D, batch, width]. Forward: the initial (null: the default) and final state. Backward: the

@@ -2,7 +2,7 @@
 //
 // The thread owns some units of some sequences (see schedule.h): their state, their columns of
 // every product, and their part of the output and the tape. Only what a stage feeds or observes is
-// shared with its team, and one barrier after that stage makes it complete. The input product runs
+// shared with its shard, and one barrier after that stage makes it complete. The input product runs
 // a chunk of steps at a time, so its result never leaves the cache.
 #pragma once
 
@@ -21,8 +21,8 @@ class Forward : public Worker<Stored, Weight> {
  public:
   Forward(const Call& call, const Schedule& schedule, char* workspace, int thread)
       : W(call, schedule, workspace, thread),
-        feeding_barrier_(schedule.feeding_arrivals, 1 + schedule.feeders,
-                         (1 + schedule.feeders) * W::worker + W::is_feeder()) {
+        producer_barrier_(schedule.producer_arrivals, 1 + schedule.producers,
+                          (1 + schedule.producers) * W::worker + W::is_producer()) {
     const Index packed = schedule.pack_weights ? W::widest / kL : 0;
     gathered_ = W::take_private(schedule.chunk_rows, W::input_depth);
     inputs_ = W::take_rows(input_rows(), cell.inputs * W::widest, schedule.workers(), W::worker);
@@ -49,7 +49,7 @@ class Forward : public Worker<Stored, Weight> {
       const bool joins = m > 0 && together && !map.narrow_result && map.stage == previous.stage &&
                          map.operand == previous.operand;
       if (!joins) products_[product_count_++] = {m, 0, W::map_block(m), {}};
-      Product& product = products_[product_count_ - 1];
+      Matmul& product = products_[product_count_ - 1];
       product_at_[m] = product.first * frame.own + product.slots++ * slot_width(product);
     }
     for (int p = 0; p < product_count_; ++p) {
@@ -65,7 +65,7 @@ class Forward : public Worker<Stored, Weight> {
 
  private:
   // This thread's units of consecutive input slots or maps, as one matrix.
-  struct Product {
+  struct Matmul {
     int first, slots;
     Block block;  // of the first
     Strips<T> weights;
@@ -79,8 +79,8 @@ class Forward : public Worker<Stored, Weight> {
             stride};
   }
 
-  Index input_rows() const { return (1 + schedule.feeders) * schedule.chunk_rows; }
-  bool prepares_inputs() const { return W::is_feeder() || !schedule.feeders; }
+  Index input_rows() const { return (1 + schedule.producers) * schedule.chunk_rows; }
+  bool prepares_inputs() const { return W::is_producer() || !schedule.producers; }
 
   bool is_quantised() const {
     return std::is_same_v<T, float> && call.matrices != Matrices::kPlain;
@@ -90,15 +90,15 @@ class Forward : public Worker<Stored, Weight> {
     return schedule.pack_weights && (block.parameter > 0 || schedule.swaps == Swaps::kNone);
   }
 
-  Index slot_width(const Product& product) const {
+  Index slot_width(const Matmul& product) const {
     return packs(product.block) ? owned(product.block.height) : frame.own;
   }
 
-  // The teams of a crew each pack a part of what they all read.
+  // The shards of a group each pack a part of what they all read.
   template <class BlockOf>
-  void pack_product(const Product& product, BlockOf block_of) {
+  void pack_product(const Matmul& product, BlockOf block_of) {
     const Index units = slot_width(product), columns = product.slots * units;
-    const Range part = share(vectors_in<T>(columns), schedule.teams, W::team);
+    const Range part = share(vectors_in<T>(columns), schedule.shards, W::shard);
     Rows<const Weight> slots[kMaxMaps];
     for (int n = 0; n < product.slots; ++n) slots[n] = W::weights(block_of(product.first + n));
     const auto column = [&](Index k) {
@@ -118,7 +118,7 @@ class Forward : public Worker<Stored, Weight> {
   void prepare() {
     // No product writes the very last spare lanes, and the tape must be the same in every run.
     if (owned(call.output_width) < frame.own) {
-      for (Index r = 0; prepares_inputs() && W::direction == W::crew && r < input_rows(); ++r) {
+      for (Index r = 0; prepares_inputs() && W::direction == W::group && r < input_rows(); ++r) {
         fill(inputs_[r] + (cell.inputs - 1) * frame.input_slot, T(0), frame.own);
       }
       fill(frame.products.data, T(0), schedule.block_rows * frame.products.stride);
@@ -127,21 +127,22 @@ class Forward : public Worker<Stored, Weight> {
     if (prepares_inputs() && W::projected && packs(input_.block)) {
       pack_product(input_, [&](int slot) { return W::input_block(slot); });
     }
-    for (int p = 0; !W::is_feeder() && p < product_count_; ++p) {
+    for (int p = 0; !W::is_producer() && p < product_count_; ++p) {
       pack_product(products_[p], [&](int m) { return W::map_block(m); });
     }
-    W::meet_crew();
+    W::sync_group();
   }
 
-  // c = a * weights^T. `again` says that `a` was the previous product's too.
-  void apply(Rows<T> c, Rows<const T> a, Index rows, const Product& product, bool again = false) {
+  // c = a * weights^T. `same_operand` says that `a` was the previous product's too.
+  void apply(Rows<T> c, Rows<const T> a, Index rows, const Matmul& product,
+             bool same_operand = false) {
     const Block& block = product.block;
     const Index units = owned(block.height);
     if constexpr (std::is_same_v<T, float>) {
       if (is_quantised()) {
         const Matrices stored = block.parameter == 0 ? call.input_matrix : call.matrices;
         const void* matrix = call.parameters[W::direction][block.parameter];
-        quantised_.set_operands(a, rows, block.depth, matrix, stored, again);
+        quantised_.set_operands(a, rows, block.depth, matrix, stored, same_operand);
         return apply_quantised(c, product);
       }
     }
@@ -163,7 +164,7 @@ class Forward : public Worker<Stored, Weight> {
   }
 
   // A thread's strips of the blocks are neighbours only if it has them all.
-  void apply_quantised(Rows<T> c, const Product& product) {
+  void apply_quantised(Rows<T> c, const Matmul& product) {
     const Block& block = product.block;
     const int runs = schedule.members == 1 ? 1 : product.slots;
     const Index count = vectors_in<T>(owned(block.height)) * (runs == 1 ? product.slots : 1);
@@ -210,25 +211,25 @@ class Forward : public Worker<Stored, Weight> {
     });
   }
 
-  // A feeder fills two buffers in turn, and meets its worker after each. So it fills one again only
-  // after the meeting to which the worker comes from its last step on that buffer.
+  // A producer fills two buffers in turn, and waits for its worker after each. So it fills one
+  // again only after the barrier to which the worker comes from its last step on that buffer.
   void run_block() {
     for (Index step = 0, end; step < W::block[0].length; step = end) {
       end = end_of_chunk(step);
       frame.inputs = inputs_.from(first_input_row_);
       if (prepares_inputs()) prepare_inputs(frame.inputs, step, end);
-      feeding_barrier_.wait();
-      if (schedule.feeders) first_input_row_ = schedule.chunk_rows - first_input_row_;
-      for (; !W::is_feeder() && step < end; ++step) {
+      producer_barrier_.wait();
+      if (schedule.producers) first_input_row_ = schedule.chunk_rows - first_input_row_;
+      for (; !W::is_producer() && step < end; ++step) {
         const Index rows = W::active(step);
-        if (schedule.feeders && step + 1 < end) {
+        if (schedule.producers && step + 1 < end) {
           W::fetch(frame.inputs.from(rows), rows, cell.inputs * frame.input_slot);
         }
         run_step(step, rows);
         frame.inputs = frame.inputs.from(rows);
       }
     }
-    if (W::is_feeder()) return;
+    if (W::is_producer()) return;
     for (int k = 0; k < cell.states && W::has_sequence(k); ++k) {
       W::for_each_padding_row(
           [&](Place place) { fill(W::sequence(k, place), Stored{}, owned(W::state_width(k))); });
@@ -244,9 +245,9 @@ class Forward : public Worker<Stored, Weight> {
       if (W::restarts(W::place_of(r, step))) W::restart(r);
     }
     for (int stage = 0;; ++stage) {
-      W::program.forward[stage](frame, rows);
+      W::stage_table.forward[stage](frame, rows);
       if (stage == cell.stages - 1) break;
-      W::meet_team();
+      W::sync_shard();
       run_products(stage, rows);
       take_moments(stage, rows);
       if (stage > 0) continue;
@@ -273,7 +274,7 @@ class Forward : public Worker<Stored, Weight> {
       if (map.stage == stage) W::fetch_shared(operand(map), rows);
     }
     for (int p = 0, latest = -1; p < product_count_; ++p) {
-      const Product& product = products_[W::odd_step ? product_count_ - 1 - p : p];
+      const Matmul& product = products_[W::odd_step ? product_count_ - 1 - p : p];
       const Map& map = cell.map[product.first];
       if (map.stage != stage) continue;
       apply(frame.products.from(0, product.first * frame.own), operand(map), rows, product,
@@ -287,13 +288,13 @@ class Forward : public Worker<Stored, Weight> {
     for (int n = 0; n < cell.norms; ++n) {
       if (cell.norm[n].stage != stage) continue;
       const int first = first_summand(n), slots = cell.norm[n].values;
-      const Norm::Kind kind = cell.norm[n].kind;
+      const Norm::Reduction reduction = cell.norm[n].reduction;
       const T size = slots * call.hidden;
       for (Index r = 0; r < rows; ++r) {
-        const T total = kind == Norm::kMax
+        const T total = reduction == Norm::kMax
                             ? W::largest_summand(r, first)
                             : W::sum_summands(r, first, slots, [](auto v) { return v; });
-        if (kind != Norm::kMoments) {
+        if (reduction != Norm::kMoments) {
           frame.statistics[r][2 * n] = total;
           continue;
         }
@@ -306,13 +307,13 @@ class Forward : public Worker<Stored, Weight> {
     }
   }
 
-  Barrier feeding_barrier_;
+  Barrier producer_barrier_;
   Index first_input_row_ = 0;
   Rows<T> gathered_, inputs_, operands_, swapped_result_{};
   Strips<T> swapped_{};
-  Product input_;
+  Matmul input_;
   union {  // so that a call of one step does not pay for initialising them all
-    Product products_[kMaxMaps];
+    Matmul products_[kMaxMaps];
   };
   Index product_at_[kMaxMaps];
   QuantisedProduct quantised_;

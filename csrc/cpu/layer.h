@@ -1,4 +1,4 @@
-// The `Kernels` of rnnfuse/layer/contract.py on the CPU. A `LayerSpec` of layer is laid out once as a
+// The `Kernels` of rnnfuse/layer/contract.py on the CPU. A layer's spec is laid out once as a
 // `Call`; a pass then allocates what it returns, fills in the length and the addresses, and runs.
 #pragma once
 
@@ -17,7 +17,7 @@ class PreparedLayer {
   using Object = pybind11::object;
 
  public:
-  enum Shared { kBatch, kX, kParameters, kKeep, kShared };
+  enum Shared { kBatch, kX, kParameters, kDropoutMask, kShared };
   enum Forward { kInitial = kShared, kFinal, kSequences, kSave, kForwardArguments };
   enum Backward {
     kTape = kShared,
@@ -25,36 +25,36 @@ class PreparedLayer {
     kGradFinal,
     kGradInitial,
     kGradX,
-    kLearns,
+    kNeedsWeightGrads,
     kBackwardArguments
   };
 
-  // `elsewhere`, unless `None`, runs in place of the kernels, as a build for another processor
+  // `interceptor`, unless `None`, runs in place of the kernels, as a build for another processor
   // does. It gets the bytes of the `Call`, and a nest of the tensors that it points into.
-  PreparedLayer(const TensorReader& reader, pybind11::handle kind, int cell, uintptr_t generated,
+  PreparedLayer(const TensorReader& reader, pybind11::handle spec, int cell, uintptr_t generated,
                 int dtype, int input_matrix, int matrices, bool fused_dot, Index tape_width,
-                int instruction_set, std::optional<Counts> division, Object elsewhere)
+                int instruction_set, std::optional<Counts> division, Object interceptor)
       : reader_(reader),
         kernels_(*instruction_sets().at(instruction_set).kernels),
         division_(division),
         tape_width_(tape_width),
-        elsewhere_(elsewhere),
+        interceptor_(interceptor),
         torch_(pybind11::module_::import("torch")),
         threads_(torch_.attr("get_num_threads")),
         empty_like_(torch_.attr("empty_like")),
         new_empty_(torch_.attr("Tensor").attr("new_empty")) {
-    const auto field = [&](const char* name) { return kind.attr(name).cast<Index>(); };
+    const auto field = [&](const char* name) { return spec.attr(name).cast<Index>(); };
     call_.cell = cell, call_.generated = reinterpret_cast<const Layout*>(generated);
     call_.dtype = Dtype(dtype);
     call_.input_matrix = Matrices(input_matrix), call_.matrices = Matrices(matrices);
     call_.fused_dot = fused_dot;
-    call_.wide_parameters = !kind.attr("parameter_dtype").is(kind.attr("dtype"));
+    call_.wide_parameters = !spec.attr("parameter_dtype").is(spec.attr("dtype"));
     call_.recomputed = field("recomputed");
     call_.reverse = field("reverse"), call_.batch_first = field("batch_first");
     call_.directions = field("directions"), call_.batch = field("size");
     call_.input_size = field("input_size"), call_.hidden = field("hidden");
     call_.output_width = field("output_width");
-    projects_input_ = kind.attr("present")[pybind11::int_(0)].cast<bool>();
+    projects_input_ = spec.attr("present")[pybind11::int_(0)].cast<bool>();
     skipped_bytes_ = field("first") * call_.batch * std::max(stored_bytes(call_.dtype), 4);
   }
 
@@ -74,22 +74,23 @@ class PreparedLayer {
     call.is_backward = true;
     call.tape = address(Items(arguments[kTape])[0]);
     const Items parameters(arguments[kParameters]);
-    const bool learns = PyObject_IsTrue(arguments[kLearns]);
-    pybind11::list learned(parameters.size);
+    const bool needs_weight_grads = PyObject_IsTrue(arguments[kNeedsWeightGrads]);
+    pybind11::list weight_grads(parameters.size);
     for (Py_ssize_t k = 0; k < parameters.size; ++k) {
       const pybind11::handle parameter = parameters[k];
-      learned[k] = learns && !parameter.is_none() ? empty_like_(parameter) : pybind11::none();
+      weight_grads[k] =
+          needs_weight_grads && !parameter.is_none() ? empty_like_(parameter) : pybind11::none();
     }
-    by_direction(call.grad_parameters, Items(learned.ptr()));
+    by_direction(call.grad_parameters, Items(weight_grads.ptr()));
 
     // Each direction writes its own gradient of x, since they may run at once.
     const pybind11::handle first = arguments[kGradX];
     const bool both = call.directions == 2 && !first.is_none();
     const Object second = both ? new_empty_(first, first.attr("shape")) : pybind11::none();
     call.grad_x[0] = steps_of(first.ptr(), call), call.grad_x[1] = steps_of(second.ptr(), call);
-    launch(call, arguments, kBackwardArguments, pybind11::make_tuple(learned, second));
+    launch(call, arguments, kBackwardArguments, pybind11::make_tuple(weight_grads, second));
     if (both) first.attr("add_")(second);
-    return std::move(learned);
+    return std::move(weight_grads);
   }
 
   // How threads would share a forward call of this length.
@@ -98,7 +99,7 @@ class PreparedLayer {
     call.threads = threads, call.steps = steps, call.rows = rows;
     call.parameters[0][0] = projects_input_ ? this : nullptr;  // only its presence counts
     const Division by = division_for(call);
-    return {by.crews, by.teams, by.members, by.feeders};
+    return {by.groups, by.shards, by.members, by.producers};
   }
 
  private:
@@ -107,8 +108,8 @@ class PreparedLayer {
 
   Division division_for(const Call& call) const {
     if (!division_) return choose_division(call, kernels_);
-    const auto [crews, teams, members, feeders] = *division_;
-    return {crews, teams, members, feeders};
+    const auto [groups, shards, members, producers] = *division_;
+    return {groups, shards, members, producers};
   }
 
   Call bind(PyObject* const* arguments, PyObject* state_in, PyObject* state_out,
@@ -127,7 +128,7 @@ class PreparedLayer {
       char* whole = address(state);
       return whole ? whole + skipped_bytes_ * (k == 0 ? call.output_width : call.hidden) : nullptr;
     };
-    call.keep = own_part(arguments[kKeep], 0);
+    call.dropout_mask = own_part(arguments[kDropoutMask], 0);
     for (int k = 0; k < out.size; ++k) {
       call.state_in[k] = own_part(in[k], k), call.state_out[k] = own_part(out[k], k);
       call.sequences[k] = steps_of(sequences[k], call);
@@ -136,13 +137,13 @@ class PreparedLayer {
   }
 
   void launch(const Call& call, PyObject* const* arguments, int count, const Object& made) const {
-    if (elsewhere_.is_none()) {
+    if (interceptor_.is_none()) {
       const pybind11::gil_scoped_release release;
       return run(call, kernels_, division_for(call));
     }
     pybind11::list tensors(made);
     for (int k = 0; k < count; ++k) tensors.append(arguments[k]);
-    elsewhere_(pybind11::bytes(reinterpret_cast<const char*>(&call), sizeof call), tensors);
+    interceptor_(pybind11::bytes(reinterpret_cast<const char*>(&call), sizeof call), tensors);
   }
 
   Object new_tape(pybind11::handle x, Index rows) const {
@@ -175,7 +176,7 @@ class PreparedLayer {
   const Kernels& kernels_;
   const std::optional<Counts> division_;
   const Index tape_width_;
-  const Object elsewhere_, torch_, threads_, empty_like_, new_empty_;
+  const Object interceptor_, torch_, threads_, empty_like_, new_empty_;
   Call call_{};
   bool projects_input_;
   Index skipped_bytes_;  // of the stack's state before this layer's, for each unit of width

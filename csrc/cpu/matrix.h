@@ -1,4 +1,4 @@
-// Views of matrices, and the packed form that the product kernel multiplies by.
+// Views of matrices, and the packed layout that the product kernel multiplies by.
 #pragma once
 
 #include "cpu/call.h"

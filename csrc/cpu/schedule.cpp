@@ -12,7 +12,7 @@ namespace {
 
 constexpr Index kBlockRows = 96;
 constexpr Index kChunkRows = 192;
-constexpr Index kFedChunkRows = 24;  // a worker is idle until its feeder has the first chunk
+constexpr Index kProducerChunkRows = 24;  // a worker is idle until its producer has the first chunk
 constexpr Index kRowsThatRepayPacking = 24;
 constexpr Index kRowsThatRepayWidening = 8;  // packing also widens 16-bit weights, once for all
 
@@ -37,7 +37,7 @@ double cycles(const Call& call, const Layout& cell, int vector_bytes, double ste
   const double element = computed_bytes(call);
   const Index lanes = vector_bytes / element;
   const double units = divide_up(divide_up(call.hidden, lanes), by.members) * lanes;
-  const double rows = divide_up(call.batch, by.teams);
+  const double rows = divide_up(call.batch, by.shards);
   const bool is_plain = call.matrices == Matrices::kPlain;
   const bool is_int8 = call.matrices == Matrices::kInt8;
   const double weight = is_int8 ? 1 : is_plain && !call.fused_dot ? element : 2;
@@ -61,40 +61,41 @@ double cycles(const Call& call, const Layout& cell, int vector_bytes, double ste
     step += (cell.stages - 1) * kBarrierCycles +
             rows * exchanged * (call.hidden - units) * element / kExchangeBytesPerCycle;
   }
-  const double feeding = rows * input / multiplied_per_cycle;
+  const double input_cycles = rows * input / multiplied_per_cycle;
   double first_chunk = 0;
-  if (by.feeders) {
+  if (by.producers) {
     const double handed = rows * units * cell.inputs * element / kExchangeBytesPerCycle;
-    first_chunk = std::min(steps, std::max(kFedChunkRows / rows, 1.0)) * std::min(step, feeding);
-    step = std::max({step, feeding, handed}) + handed / 8;
+    first_chunk =
+        std::min(steps, std::max(kProducerChunkRows / rows, 1.0)) * std::min(step, input_cycles);
+    step = std::max({step, input_cycles, handed}) + handed / 8;
   } else {
-    step += feeding;
+    step += input_cycles;
   }
-  // Every team reads the weights once; in backward it also has gradients of its own to add up.
-  const double passes = call.is_backward && by.teams > 1 ? 4 : 1;
+  // Every shard reads the weights once; in backward it also has gradients of its own to add up.
+  const double passes = call.is_backward && by.shards > 1 ? 4 : 1;
   const double once = passes * (recurrent + input) / kSharedCacheBytesPerCycle;
   const double fork = by.threads() > 1 ? kForkCycles : 0;
-  return (steps * step + first_chunk + once) * (call.directions / by.crews) + fork;
+  return (steps * step + first_chunk + once) * (call.directions / by.groups) + fork;
 }
 
 // The costs are in the time that packed weights take to multiply one row.
 Swaps cheapest_swaps(const Call& call, const Layout& cell, const Schedule& schedule,
-                     Index team_rows, Index lanes) {
+                     Index shard_rows, Index lanes) {
   const double inputs = call.parameters[0][0] ? cell.inputs * call.input_size : 0;
   const double depth = inputs + cell.maps * call.output_width;
-  const double bytes = depth * call.hidden * computed_bytes(call) * schedule.crews;
+  const double bytes = depth * call.hidden * computed_bytes(call) * schedule.groups;
   const double paging_in = bytes > kLargestScratchKept ? 5 : 0;
-  const double packing = (0.6 + paging_in) * lanes / schedule.teams;
+  const double packing = (0.6 + paging_in) * lanes / schedule.shards;
   const auto waste = [&](Index rows, double mean_depth) {
     const double filled = std::max<double>(divide_up(rows, lanes) * lanes, 1.4 * lanes);
     return filled * (1.05 + 16 / mean_depth) - rows;
   };
 
   const double each = waste(schedule.block_rows, depth / (cell.inputs + cell.maps));
-  if (call.steps * divide_up(team_rows, schedule.block_rows) * each < packing) return Swaps::kAll;
-  const Index rows = team_rows * call.steps;
+  if (call.steps * divide_up(shard_rows, schedule.block_rows) * each < packing) return Swaps::kAll;
+  const Index rows = shard_rows * call.steps;
   const bool is_used_once =
-      inputs > 0 && team_rows == schedule.block_rows && rows <= schedule.chunk_rows;
+      inputs > 0 && shard_rows == schedule.block_rows && rows <= schedule.chunk_rows;
   return is_used_once && waste(rows, call.input_size) < packing ? Swaps::kInput : Swaps::kNone;
 }
 
@@ -110,14 +111,14 @@ std::vector<Sequence> list_sequences(const Call& call) {
   return sequences;
 }
 
-// Dealt like cards, longest first, so that every team gets about the same number of steps.
-std::vector<Sequence> deal(std::vector<Sequence> sequences, int teams) {
+// Dealt like cards, longest first, so that every shard gets about the same number of steps.
+std::vector<Sequence> deal(std::vector<Sequence> sequences, int shards) {
   std::stable_sort(sequences.begin(), sequences.end(),
                    [](const Sequence& a, const Sequence& b) { return a.length > b.length; });
   std::vector<Sequence> dealt;
   dealt.reserve(sequences.size());
-  for (int team = 0; team < teams; ++team) {
-    for (size_t k = team; k < sequences.size(); k += teams) dealt.push_back(sequences[k]);
+  for (int shard = 0; shard < shards; ++shard) {
+    for (size_t k = shard; k < sequences.size(); k += shards) dealt.push_back(sequences[k]);
   }
   return dealt;
 }
@@ -134,12 +135,12 @@ Division cheapest_division(const Call& call, const Layout& cell, int vector_byte
   const Index vectors = divide_up(call.hidden * computed_bytes(call), vector_bytes);
   Division best{1, 1, 1};
   double least = std::numeric_limits<double>::infinity();
-  for (int crews = 1; crews <= std::min(call.directions, threads); ++crews) {
-    for (int members = 1; members <= std::min<Index>(threads / crews, vectors); ++members) {
-      const int most = std::clamp<Index>(call.batch, 1, threads / crews / members);
-      const int feeders = !call.is_backward && 2 * crews * members <= threads;
-      for (const Division by : {Division{crews, 1, members}, Division{crews, most, members},
-                                Division{crews, 1, members, feeders}}) {
+  for (int groups = 1; groups <= std::min(call.directions, threads); ++groups) {
+    for (int members = 1; members <= std::min<Index>(threads / groups, vectors); ++members) {
+      const int most = std::clamp<Index>(call.batch, 1, threads / groups / members);
+      const int producers = !call.is_backward && 2 * groups * members <= threads;
+      for (const Division by : {Division{groups, 1, members}, Division{groups, most, members},
+                                Division{groups, 1, members, producers}}) {
         const double cost = cycles(call, cell, vector_bytes, steps, by);
         if (cost < least) least = cost, best = by;
       }
@@ -150,34 +151,35 @@ Division cheapest_division(const Call& call, const Layout& cell, int vector_byte
 
 Plan::Plan(const Call& call, const Layout& cell, Division by, int vector_bytes)
     : sequences_(list_sequences(call)) {
-  if (call.lengths || call.batch_sizes) sequences_ = deal(std::move(sequences_), by.teams);
+  if (call.lengths || call.batch_sizes) sequences_ = deal(std::move(sequences_), by.shards);
   if (call.batch_sizes) {
     time_offsets_.resize(call.steps);
     for (Index t = 1; t < call.steps; ++t) {
       time_offsets_[t] = time_offsets_[t - 1] + call.batch_sizes[t - 1];
     }
   }
-  if (call.is_backward) by.feeders = 0;
+  if (call.is_backward) by.producers = 0;
   arrivals_ = std::vector<Arrivals>(3 * by.threads());
 
-  const Index team_rows = std::max<Index>(divide_up(call.batch, by.teams), 1);
+  const Index shard_rows = std::max<Index>(divide_up(call.batch, by.shards), 1);
   const bool is_16_bit = stored_bytes(call.dtype) == 2 && !call.wide_parameters;
   static_cast<Division&>(schedule_) = by;
-  schedule_.block_rows = divide_up(team_rows, divide_up(team_rows, kBlockRows));
-  const Index chunk_rows = by.feeders ? std::max(kFedChunkRows, schedule_.block_rows) : kChunkRows;
+  schedule_.block_rows = divide_up(shard_rows, divide_up(shard_rows, kBlockRows));
+  const Index chunk_rows =
+      by.producers ? std::max(kProducerChunkRows, schedule_.block_rows) : kChunkRows;
   schedule_.chunk_rows = std::min(chunk_rows, schedule_.block_rows * call.steps);
   const Index lanes = vector_bytes / computed_bytes(call);
   const Index repaying = is_16_bit ? kRowsThatRepayWidening : kRowsThatRepayPacking;
   schedule_.pack_weights = call.matrices == Matrices::kPlain && real_rows(call) > repaying;
   const bool may_swap = schedule_.pack_weights && !call.is_backward && stored_bytes(call.dtype) > 2;
   schedule_.swaps =
-      may_swap ? cheapest_swaps(call, cell, schedule_, team_rows, lanes) : Swaps::kNone;
+      may_swap ? cheapest_swaps(call, cell, schedule_, shard_rows, lanes) : Swaps::kNone;
   schedule_.pack_weights &= schedule_.swaps != Swaps::kAll;
   schedule_.sequences = sequences_.data();
   schedule_.time_offsets = call.batch_sizes ? time_offsets_.data() : nullptr;
-  schedule_.crew_arrivals = arrivals_.data();
-  schedule_.team_arrivals = arrivals_.data() + by.threads();
-  schedule_.feeding_arrivals = arrivals_.data() + 2 * by.threads();
+  schedule_.group_arrivals = arrivals_.data();
+  schedule_.shard_arrivals = arrivals_.data() + by.threads();
+  schedule_.producer_arrivals = arrivals_.data() + 2 * by.threads();
 }
 
 }  // namespace rnnfuse

@@ -1,12 +1,17 @@
 // Which thread does what.
 //
-// A *crew* runs one direction at a time. It consists of *teams*, each with its own share of the
-// batch, which never wait for each other inside the time loop. The *members* of a team divide the
-// hidden units, so that each keeps its slice of the weights in its own cache, and meet once for
-// each product. A large batch gets teams of one; a batch of one gets a single team.
+// Threads can divide a call in three ways, each inside the one before:
 //
-// In the forward pass each of these workers may have a *feeder*: a thread that prepares the inputs
-// of the next chunk of steps meanwhile, and meets it once a chunk.
+//   by direction     a *group* of threads runs one direction at a time
+//   by batch         a group's *shards* each take some of the sequences, and never wait for each
+//                    other inside the time loop
+//   by hidden unit   a shard's *members* each keep a slice of the weights in their own cache, and
+//                    synchronise once for each matrix product
+//
+// A large batch gets shards of one thread, and a batch of one gets a single shard.
+//
+// In the forward pass each of these workers may have a *producer* thread, which computes the input
+// product of the next chunk of steps meanwhile. The two synchronise once for each chunk.
 #pragma once
 
 #include <vector>
@@ -24,11 +29,11 @@ struct Range {
 Range share(Index total, Index parts, Index index);
 
 struct Division {
-  int crews, teams, members;  // teams in a crew, members in a team
-  int feeders = 0;            // for each worker: 0 or 1
+  int groups, shards, members;  // shards in a group, members in a shard
+  int producers = 0;            // for each worker: 0 or 1
 
-  __attribute__((always_inline)) int workers() const { return crews * teams * members; }
-  __attribute__((always_inline)) int threads() const { return workers() * (1 + feeders); }
+  __attribute__((always_inline)) int workers() const { return groups * shards * members; }
+  __attribute__((always_inline)) int threads() const { return workers() * (1 + producers); }
 };
 
 // The division among at most `threads` that a cost model expects to finish first.
@@ -46,15 +51,15 @@ enum class Swaps { kNone, kInput, kAll };
 // Plain data, because the kernels may instantiate no template that baseline code also uses: the
 // linker would be free to keep a copy with instructions that this processor lacks.
 struct Schedule : Division {
-  Index block_rows;   // a team steps through this many sequences together
+  Index block_rows;   // a shard steps through this many sequences together
   Index chunk_rows;   // rows, over several steps, that share the products outside the loop
   bool pack_weights;  // false if they come packed, or too few rows would repay it
   Swaps swaps;
-  const Sequence* sequences;  // each team's `share` of the batch in turn, longest first
+  const Sequence* sequences;  // each shard's `share` of the batch in turn, longest first
   const Index* time_offsets;  // of packed rows, or null
-  Arrivals* crew_arrivals;    // one for each thread
-  Arrivals* team_arrivals;
-  Arrivals* feeding_arrivals;
+  Arrivals* group_arrivals;   // one for each thread
+  Arrivals* shard_arrivals;
+  Arrivals* producer_arrivals;
 };
 
 // Owns what a `Schedule` points to.

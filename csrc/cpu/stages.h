@@ -1,5 +1,5 @@
 // A cell's stages, compiled as loops over rows and vectors of units. This is the only code that is
-// instantiated for each cell: the time loops call it through a `Program`.
+// instantiated for each cell: the time loops call it through a `StageTable`.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -8,16 +8,17 @@ namespace rnnfuse {
 inline namespace RNNFUSE_ISA {
 
 // Where one thread's stages find their rows, each starting at the thread's first unit. Slots are
-// `own` apart in its private buffers and `whole` apart in those it shares with its team.
+// `own` apart in its private buffers and `whole` apart in those it shares with its shard.
 template <class T>
 struct Frame {
   Index own, whole;
-  const T* vectors;     // private
-  Rows<T> state, keep;  // private; the state's gradient in backward; `keep` may be null
-  Rows<T> products;     // private: of the maps, or in backward the gradients of the operands
-  Rows<T> statistics;   // private: two scalars for each norm
-  Rows<T> summands;     // shared: what the statistics are taken over
-  T** tape;             // shared, a pointer for each row; they are null in inference
+  const T* vectors;      // private
+  Rows<T> state;         // private; the state's gradient in backward
+  Rows<T> dropout_mask;  // private; may be null
+  Rows<T> products;      // private: of the maps, or in backward the gradients of the operands
+  Rows<T> statistics;    // private: two scalars for each norm
+  Rows<T> summands;      // shared: what the statistics are taken over
+  T** tape;              // shared, a pointer for each row; they are null in inference
 
   // Forward, private. Results of one product follow each other with no padding between them, so
   // the spare lanes of a slot's last vector hold another slot's values. Nothing reads those lanes.
@@ -51,7 +52,9 @@ struct Unit {
   RNNFUSE_INLINE V statistic(int k) const { return broadcast(frame.statistics[row][k]); }
 
   RNNFUSE_INLINE V vector(int k) const { return load(frame.vectors + k * frame.own + column); }
-  RNNFUSE_INLINE V dropped(V v) const { return frame.keep.data ? v * load(own(frame.keep, 0)) : v; }
+  RNNFUSE_INLINE V dropped(V v) const {
+    return frame.dropout_mask.data ? v * load(own(frame.dropout_mask, 0)) : v;
+  }
 
   RNNFUSE_INLINE V input(int k) const {
     return load(frame.inputs[row] + k * frame.input_slot + column);
@@ -102,21 +105,21 @@ void run_stage(const Frame<Wide<Stored>>& shared_frame, Index rows) {
 }
 
 template <class T>
-struct Program {
+struct StageTable {
   using Stage = void (*)(const Frame<T>&, Index rows);
   Layout cell;
   Stage forward[kMaxStages], backward[kMaxStages];
 };
 
 template <class Stored, class Cell, int... kStage>
-constexpr Program<Wide<Stored>> compile(std::integer_sequence<int, kStage...>) {
+constexpr StageTable<Wide<Stored>> compile(std::integer_sequence<int, kStage...>) {
   return {Cell::layout(),
           {run_stage<Stored, Cell, kStage, false>...},
           {run_stage<Stored, Cell, kStage, true>...}};
 }
 
 template <class Stored, class Cell>
-constexpr auto kProgram =
+constexpr auto kStageTable =
     compile<Stored, Cell>(std::make_integer_sequence<int, Cell::layout().stages>());
 
 }  // namespace RNNFUSE_ISA

@@ -11,10 +11,10 @@
 namespace rnnfuse {
 inline namespace RNNFUSE_ISA {
 
-#define RNNFUSE_PROGRAM(name) &kProgram<Stored, cells::name>,
+#define RNNFUSE_STAGE_TABLE(name) &kStageTable<Stored, cells::name>,
 template <class Stored>
-constexpr const Program<Wide<Stored>>* kPrograms[] = {RNNFUSE_EACH_CELL(RNNFUSE_PROGRAM)};
-#undef RNNFUSE_PROGRAM
+constexpr const StageTable<Wide<Stored>>* kStageTables[] = {RNNFUSE_EACH_CELL(RNNFUSE_STAGE_TABLE)};
+#undef RNNFUSE_STAGE_TABLE
 
 // A block of a weight matrix: the rows that give one input slot or one map.
 struct Block {
@@ -41,21 +41,21 @@ class Worker {
   Worker(const Call& call, const Schedule& schedule, char* workspace, int thread)
       : call(call),
         schedule(schedule),
-        program(call.generated ? *reinterpret_cast<const Program<T>*>(call.generated)
-                               : *kPrograms<Stored>[call.cell]),
-        cell(program.cell),
+        stage_table(call.generated ? *reinterpret_cast<const StageTable<T>*>(call.generated)
+                                   : *kStageTables<Stored>[call.cell]),
+        cell(stage_table.cell),
         thread(thread),
         worker(thread % schedule.workers()),
         member(worker % schedule.members),
-        team(worker / schedule.members % schedule.teams),
-        crew(worker / schedule.members / schedule.teams),
+        shard(worker / schedule.members % schedule.shards),
+        group(worker / schedule.members / schedule.shards),
         strips(share(vectors_in<T>(call.hidden), schedule.members, member)),
         first_unit(strips.first * kL),
         widest(divide_up(vectors_in<T>(call.hidden), schedule.members) * kL),
         projected(call.parameters[0][0] ? cell.inputs - cell.unprojected : 0),
         input_depth(call.input_size - (cell.inputs - projected) * call.hidden),
-        team_barrier_(schedule.team_arrivals, schedule.members, thread),
-        crew_barrier_(schedule.crew_arrivals, schedule.teams * schedule.members, thread),
+        shard_barrier_(schedule.shard_arrivals, schedule.members, thread),
+        group_barrier_(schedule.group_arrivals, schedule.shards * schedule.members, thread),
         workspace_(workspace) {
     upcoming =
         PrefetchQueue(take<const void*>(PrefetchQueue::kCapacity, schedule.threads(), thread));
@@ -64,7 +64,7 @@ class Worker {
     frame.whole = vectors_in<T>(call.hidden) * kL;
     frame.vectors = vectors_ = take_private(1, cell.vectors * widest).data;
     frame.state = take_private(rows, (cell.states + cell.held) * widest);
-    frame.keep = call.keep ? take_private(rows, widest) : Rows<T>{};
+    frame.dropout_mask = call.dropout_mask ? take_private(rows, widest) : Rows<T>{};
     frame.products = take_private(rows, larger(cell.maps, cell.operands) * widest);
     frame.statistics = take_private(rows, 2 * cell.norms);
     frame.tape = take<T*>(rows, schedule.threads(), thread);
@@ -94,13 +94,13 @@ class Worker {
     return take_rows(rows, width, schedule.threads(), thread);
   }
   Rows<T> take_shared(Index rows, Index width) {
-    return take_rows(rows, width, schedule.crews * schedule.teams, worker / schedule.members);
+    return take_rows(rows, width, schedule.groups * schedule.shards, worker / schedule.members);
   }
-  // Shared with the same member of the crew's other teams.
+  // Shared with the same member of the group's other shards.
   Strips<T> take_weights(Index count, Index depth, const Block& block) {
     const int members = schedule.members;
     if (pairs(block)) depth = pairs_in(depth);
-    return {take_rows(count, depth * kL, schedule.crews * members, crew * members + member)};
+    return {take_rows(count, depth * kL, schedule.groups * members, group * members + member)};
   }
 
   // Whether products are of pairs of bfloat16.
@@ -130,10 +130,10 @@ class Worker {
     multiply<T>(c, a, weights, shape, upcoming, accumulate, from_the_end);
   }
 
-  // Feeders are numbered after the workers, and so make teams and crews of their own.
-  bool is_feeder() const { return thread != worker; }
-  void meet_team() { team_barrier_.wait(); }
-  void meet_crew() { crew_barrier_.wait(); }
+  // Producers are numbered after the workers, and so make shards and groups of their own.
+  bool is_producer() const { return thread != worker; }
+  void sync_shard() { shard_barrier_.wait(); }
+  void sync_group() { group_barrier_.wait(); }
 
   // How many of this thread's units lie within `width`.
   Index owned(Index width) const { return larger(smaller(width - first_unit, frame.own), 0); }
@@ -160,21 +160,21 @@ class Worker {
     return {matrix ? matrix + block.offset() : nullptr, block.depth};
   }
 
-  // Runs `prepare`, then `run_block` on each block of this team's sequences, then `finish`, for
-  // each of the crew's directions.
+  // Runs `prepare`, then `run_block` on each block of this shard's sequences, then `finish`, for
+  // each of the group's directions.
   template <class Prepare, class RunBlock, class Finish>
   void for_each_block(Prepare prepare, RunBlock run_block, Finish finish) {
-    const Range ours = share(call.batch, schedule.teams, team);
-    for (direction = crew; direction < call.directions; direction += schedule.crews) {
-      if (direction != crew) meet_crew();  // the packed weights are about to be overwritten
-      if (!is_feeder()) load_vectors();
+    const Range ours = share(call.batch, schedule.shards, shard);
+    for (direction = group; direction < call.directions; direction += schedule.groups) {
+      if (direction != group) sync_group();  // the packed weights are about to be overwritten
+      if (!is_producer()) load_vectors();
       prepare();
       for (Index first = 0; first < ours.size; first += schedule.block_rows) {
         block = schedule.sequences + ours.first + first;
         block_size = smaller(schedule.block_rows, ours.size - first);
-        if (!is_feeder()) load_state();
+        if (!is_producer()) load_state();
         run_block();
-        if (!is_feeder()) store_state();
+        if (!is_producer()) store_state();
       }
       finish();
     }
@@ -268,13 +268,13 @@ class Worker {
     }
   }
 
-  // After a barrier: the product would otherwise miss on its team mates' lines one by one.
+  // After a barrier: the product would otherwise miss on the other members' lines one by one.
   void fetch_shared(Rows<const T> shared, Index rows) const {
     if (schedule.members > 1) fetch(shared, rows, frame.whole);
   }
 
-  // Takes back this thread's lines of shared rows that the team has finished reading. The stores to
-  // them would otherwise wait for each line in turn.
+  // Takes back this thread's lines of shared rows that the shard has finished reading. The stores
+  // to them would otherwise wait for each line in turn.
   void reclaim_shared(Rows<const T> shared, Index rows, int slots) const {
     for (Index r = 0; schedule.members > 1 && r < smaller(rows, kTileRows); ++r) {
       for (int slot = 0; slot < slots; ++slot) {
@@ -314,10 +314,10 @@ class Worker {
 
   const Call& call;
   const Schedule& schedule;
-  const Program<T>& program;
+  const StageTable<T>& stage_table;
   const Layout& cell;
-  const int thread, worker, member, team, crew;  // a feeder has its worker's last four
-  const Range strips;                            // this thread's units, in vectors
+  const int thread, worker, member, shard, group;  // a producer has its worker's last four
+  const Range strips;                              // this thread's units, in vectors
   const Index first_unit;
   const Index widest;       // the most units that any member has
   const int projected;      // how many of the inputs come through the input matrix
@@ -353,9 +353,9 @@ class Worker {
         from ? copy_padded(state(r, k), from + state_offset(r, k), owned(state_width(k)), frame.own)
              : fill(state(r, k), T(call.is_backward ? 0 : cell.initial[k]), frame.own);
       }
-      if (!call.keep) continue;
-      const T* from = static_cast<const T*>(call.keep) + state_offset(r, 0);
-      copy_padded(frame.keep[r], from, owned(call.output_width), frame.own);
+      if (!call.dropout_mask) continue;
+      const T* from = static_cast<const T*>(call.dropout_mask) + state_offset(r, 0);
+      copy_padded(frame.dropout_mask[r], from, owned(call.output_width), frame.own);
     }
   }
 
@@ -368,7 +368,7 @@ class Worker {
     }
   }
 
-  Barrier team_barrier_, crew_barrier_;
+  Barrier shard_barrier_, group_barrier_;
   char* workspace_;
   Index used_ = 0;
   T* vectors_;

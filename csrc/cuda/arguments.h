@@ -20,7 +20,7 @@ struct Arguments {
   const Index* offsets;                               // [steps]: each time's first row, if packed
   const Index* lengths;                               // [B]
   const unsigned char* restarts;                      // [rows, D]
-  const State* keep;                                  // [D, B, width]
+  const State* dropout_mask;                          // [D, B, width]
   Storage* tape;                                      // [rows, D, tape, H]
   const Storage* matrices[2][kMaps];                  // [result, operand]
   const Storage* vectors[2][Cell::layout().vectors];  // [H]; null is zero

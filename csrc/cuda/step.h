@@ -25,11 +25,11 @@ class Block {
   }
 
   // The stage that, going forward, feeds the products and norms that follow this position.
-  static constexpr int feeder(int position) { return stage_at(position) - Pass::kBackward; }
+  static constexpr int source_stage(int position) { return stage_at(position) - Pass::kBackward; }
 
   static constexpr bool products_follow(int position) {
     for (int m = 0; m < Cell::layout().maps; ++m) {
-      if (Cell::layout().map[m].stage == feeder(position)) return true;
+      if (Cell::layout().map[m].stage == source_stage(position)) return true;
     }
     return false;
   }
@@ -113,9 +113,9 @@ class Block {
   RNNFUSE_INLINE void reduce_norms() {
     static_for<kNorms>([&](auto n) {
       constexpr Norm kNorm = Cell::layout().norm[decltype(n)::value];
-      if constexpr (kNorm.stage == feeder(kPosition)) {
+      if constexpr (kNorm.stage == source_stage(kPosition)) {
         const auto size = StateOf<Storage>(kNorm.values) * args_.hidden;
-        statistics_[n.value].template reduce<kNorm.kind>(size);
+        statistics_[n.value].template reduce<kNorm.reduction>(size);
       }
     });
   }

@@ -44,7 +44,7 @@ struct Unit {
 
   const StepArguments<Cell, Storage>& args;
   const int sequence, direction, unit;
-  Real carried[kCarried], products[kMaps ? kMaps : 1], vectors[kVectors], keep;
+  Real carried[kCarried], products[kMaps ? kMaps : 1], vectors[kVectors], dropout_mask;
   bool changed[kCarried] = {};
 
   RNNFUSE_INLINE Unit(const StepArguments<Cell, Storage>& args, int sequence, int direction,
@@ -59,7 +59,8 @@ struct Unit {
       const Storage* vector = args.call.vectors[direction][k];
       vectors[k] = vector ? widen(vector[unit]) : Real(0);
     }
-    keep = args.call.keep && unit < width(0) ? args.call.keep[in_given(0)] : Real(1);
+    dropout_mask =
+        args.call.dropout_mask && unit < width(0) ? args.call.dropout_mask[in_given(0)] : Real(1);
   }
 
   RNNFUSE_INLINE Index in_slots(Index outer, Index slots, Index slot) const {
@@ -114,7 +115,7 @@ struct Unit {
   }
 
   RNNFUSE_INLINE Real vector(int k) const { return vectors[k]; }
-  RNNFUSE_INLINE Real dropped(Real value) const { return value * keep; }
+  RNNFUSE_INLINE Real dropped(Real value) const { return value * dropout_mask; }
 };
 
 // Over a block, in a fixed order, given to every thread.
@@ -167,14 +168,14 @@ struct Forward {
   // Welford's running mean and sum of squared deviations, which a large mean does not spoil.
   struct Statistic {
     Real count = 0, mean = 0, deviations = 0;
-    Real sum = 0, largest = lowest();  // for the other kinds
+    Real sum = 0, largest = lowest();  // for the other reductions
     Moments<Real> moments = {};
 
-    template <Norm::Kind kKind>
+    template <Norm::Reduction kReduction>
     RNNFUSE_INLINE void reduce(Real size) {
-      if constexpr (kKind == Norm::kSum) {
+      if constexpr (kReduction == Norm::kSum) {
         moments.mean = block_sum(sum);
-      } else if constexpr (kKind == Norm::kMax) {
+      } else if constexpr (kReduction == Norm::kMax) {
         moments.mean = block_total(largest, [](Real a, Real b) { return greater(a, b); });
       } else {
         moments.mean = block_sum(count * mean) / size;
@@ -312,12 +313,12 @@ struct Backward {
   struct Statistic {
     Pooled<Real> pooled = {};
 
-    template <Norm::Kind kKind>
+    template <Norm::Reduction kReduction>
     RNNFUSE_INLINE void reduce(Real size) {
-      if constexpr (kKind == Norm::kMoments) {
+      if constexpr (kReduction == Norm::kMoments) {
         pooled.grad = block_sum(pooled.grad) / size;
         pooled.weighted = block_sum(pooled.weighted) / size;
-      } else if constexpr (kKind == Norm::kSum) {
+      } else if constexpr (kReduction == Norm::kSum) {
         pooled.grad = block_sum(pooled.grad);
       }
     }

@@ -4,7 +4,7 @@ They compute in float32 or float64, and widen 16-bit tensors as they read them.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,15 +41,15 @@ def unavailable(device: torch.device) -> str | None:
 class Division(NamedTuple):
     """How threads share a call. `csrc/cpu/schedule.h` has the terms."""
 
-    crews: int
-    teams: int
-    members: int
-    feeders: int = 0
+    groups: int  # by direction
+    shards: int  # by batch, within a group
+    members: int  # by hidden unit, within a shard
+    producers: int = 0  # 1 if each worker has a second thread for the input product
 
 
 class CpuBackend(Backend):
     bounded = True
-    elsewhere: Callable[[bytes, list[Any]], None] | None = None  # as in csrc/cpu/layer.h
+    interceptor: Callable[[bytes, list[object]], None] | None = None  # as in csrc/cpu/layer.h
 
     def __init__(
         self, isa: str | None = None, division: Division | None = None, fused_dot: bool = True
@@ -68,14 +68,22 @@ class CpuBackend(Backend):
 
     def prepare(self, spec: LayerSpec) -> "CpuKernels":
         generated = spec.cell.generated
-        number = 0 if generated else list(_cpu.layouts).index(spec.cell.name)
-        cell = number, cpu_compiler.load(generated.cpp, spec.dtype, self.isa) if generated else 0
-        dtype = KERNEL_DTYPES.index(spec.dtype)
-        tape_width = self._tape_width(spec.cell, spec.directions, spec.hidden, spec.dtype)
-        how = instruction_sets().index(self.isa), self._division, self.elsewhere
-        dot = self._uses_dot(spec.packing.recurrent if spec.packing else spec.dtype)
-        settings = *cell, dtype, *self._matrices(spec.packing), dot, tape_width, *how
-        return CpuKernels(_cpu.PreparedLayer(reader, spec, *settings))
+        input_matrix, matrices = self._matrices(spec.packing)
+        native = _cpu.PreparedLayer(
+            reader,
+            spec,
+            cell=0 if generated else list(_cpu.layouts).index(spec.cell.name),
+            generated=cpu_compiler.load(generated.cpp, spec.dtype, self.isa) if generated else 0,
+            dtype=KERNEL_DTYPES.index(spec.dtype),
+            input_matrix=input_matrix,
+            matrices=matrices,
+            fused_dot=self._uses_dot(spec.packing.recurrent if spec.packing else spec.dtype),
+            tape_width=self._tape_width(spec.cell, spec.directions, spec.hidden, spec.dtype),
+            instruction_set=instruction_sets().index(self.isa),
+            division=self._division,
+            interceptor=self.interceptor,
+        )
+        return CpuKernels(native)
 
     def explain(self, layer: Layer) -> str:
         spec = LayerSpec.of(layer)
@@ -88,10 +96,10 @@ class CpuBackend(Backend):
                 else "float16 weights, "
             )
         division = native.divide(torch.get_num_threads(), layer.batch.steps, len(layer.x))
-        *counts, feeders = division
+        *counts, producers = division
         shares = zip(("directions", "batch", "hidden units"), counts, strict=True)
         parts = [f"the {what} {ways} ways" for what, ways in shares if ways > 1]
-        split = " and ".join(parts + ["the input product from the steps"] * feeders)
+        split = " and ".join(parts + ["the input product from the steps"] * producers)
         return f"cpu/{self.isa}, {weights}" + (
             f"threads splitting {split}" if split else "one thread"
         )
@@ -127,8 +135,6 @@ class CpuKernels:
     """Both passes are native, in `csrc/cpu/layer.h`."""
 
     def __init__(self, native: _cpu.PreparedLayer) -> None:
-        self.native, self.forward, self.backward = (
-            native,
-            native.forward_pass(),
-            native.backward_pass(),
-        )
+        self.native = native
+        self.forward = native.forward_pass()
+        self.backward = native.backward_pass()

@@ -1,6 +1,6 @@
 """A generated cell's stages, compiled by the system's C++ compiler and loaded.
 
-The time loops are the extension's, and call the stages through a `Program` of `csrc/cpu/stages.h`.
+The extension's time loops call the stages through a `StageTable` of `csrc/cpu/stages.h`.
 """
 
 import os
@@ -31,7 +31,7 @@ _UNIT = """\
 {cell}
 static_assert(rnnfuse::kVectorBytes == {vector_bytes});
 extern "C" __attribute__((visibility("default"))) const void* const program =
-    &rnnfuse::kProgram<{stored}, rnnfuse::Generated>;
+    &rnnfuse::kStageTable<{stored}, rnnfuse::Generated>;
 """
 
 

@@ -47,8 +47,8 @@ def _stock(job: Job) -> nn.Module:
     if "one_step" in w.options:
         module = getattr(nn, f"{w.cell.upper()}Cell")(w.input_size, w.hidden)
     else:
-        kind = getattr(nn, w.cell.upper())
-        module = kind(w.input_size, w.hidden, w.layers, bidirectional=w.bidirectional)
+        layer_type = getattr(nn, w.cell.upper())
+        module = layer_type(w.input_size, w.hidden, w.layers, bidirectional=w.bidirectional)
     module.to(job.device, job.input.dtype).load_state_dict(job.unquantised.state_dict())
     return module.train(w.training)
 

@@ -34,10 +34,10 @@ class Vector(NamedTuple):
 class Norm(NamedTuple):
     stage: int
     values: int
-    kind: int  # a place in `NORM_KINDS`
+    reduction: int  # a place in `NORM_REDUCTIONS`
 
 
-NORM_KINDS = ("moments", "sum", "max")
+NORM_REDUCTIONS = ("moments", "sum", "max")
 
 
 class Generated(NamedTuple):
@@ -61,7 +61,7 @@ class Cell:
     Args:
         matrices: the input matrix, then the recurrent ones.
         stock: the name of PyTorch's own operator, if that computes this cell.
-        like_torch: whether it is a form of `torch.nn`'s layers, and has their strides and TF32.
+        like_torch: whether it is a variant of `torch.nn`'s layers, and has their strides and TF32.
         carries: whether some of its state reaches the next step without passing a product.
         projection: the parameters that an input as wide as the state does without.
     """

@@ -44,7 +44,7 @@ def check(cell: Any) -> None:
             sorted([*set(multiplying), *set(observing)]) == [*range(cell.stages - 1)]
         ),
         "take a sum or a maximum over one value": all(
-            norm.values == 1 for norm in cell.norms if norm.kind
+            norm.values == 1 for norm in cell.norms if norm.reduction
         ),
     }
     for rule, kept in rules.items():

@@ -31,9 +31,9 @@ def test_every_division_among_threads(cell, division, ragged):
 @every_cell
 @pytest.mark.parametrize("division", [(1, 1, 1), (1, 2, 2), (2, 1, 1)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_feeders_over_several_chunks_and_both_directions(cell, division, dtype):
+def test_producers_over_several_chunks_and_both_directions(cell, division, dtype):
     case = Case(cell, 43, 3, 27, dtype, input_size=9, directions=2, ragged="lengths", resets=True)
-    assert check(CpuBackend(division=Division(*division, feeders=1)), case) <= 1
+    assert check(CpuBackend(division=Division(*division, producers=1)), case) <= 1
 
 
 @pytest.mark.parametrize("isa", instruction_sets())

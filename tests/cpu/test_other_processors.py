@@ -42,7 +42,7 @@ class Replayed(CpuBackend):
         self.command, self.vector_bytes, self.fused_dot = command, vector_bytes, fused_dot
         self.bfloat_dot = vector_bytes == 64
 
-    def elsewhere(self, call, arguments):
+    def interceptor(self, call, arguments):
         leaves = [getattr(leaf, "strips", leaf) for leaf in tree_leaves(arguments)]
         sizes = {t.data_ptr(): t.nbytes for t in leaves if torch.is_tensor(t)}
         message = counted(call, 8) + integers(self._division) + integers(list(sizes))

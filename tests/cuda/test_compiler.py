@@ -15,7 +15,7 @@ pytest.importorskip("cuda.bindings")
 
 from rnnfuse.backends import cuda
 from rnnfuse.backends.cuda import compiler, driver
-from rnnfuse.backends.cuda.device import Program
+from rnnfuse.backends.cuda.device import CudaProgram
 from rnnfuse.backends.cuda.offline import OfflineDevice
 from rnnfuse.backends.cuda.step import StepKernel
 from rnnfuse.backends.gpu.recurrence import Problem
@@ -24,7 +24,7 @@ from rnnfuse.cli import main
 
 ROOT = Path(__file__).parents[2]
 STORE = 'struct A { int* p; };\nextern "C" __global__ void f(A a) { *a.p = %d; }'
-TINY = Program(STORE % 1, "f")
+TINY = CudaProgram(STORE % 1, "f")
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_cache_is_keyed_by_source_architecture_headers_and_compiler(
     assert first.image.startswith(b"\x7fELF")
     assert len(compilations) == 1
     compiler.compile_program(TINY, 80)
-    compiler.compile_program(Program(STORE % 2, "f"), 90)
+    compiler.compile_program(CudaProgram(STORE % 2, "f"), 90)
     monkeypatch.setattr(compiler, "_headers_digest", lambda: "edited")
     compiler.compile_program(TINY, 90)
     monkeypatch.setattr(compiler, "version", lambda: (99, 0))
@@ -66,7 +66,7 @@ def test_a_damaged_cubin_is_compiled_again(folder, damage):
             "empty": b"",
             "cut": stored[:-9],
             "flipped": stored[:700] + bytes([stored[700] ^ 1]) + stored[701:],
-            "swapped": compiler.compile_program(Program(STORE % 2, "f"), 90).path.read_bytes(),
+            "swapped": compiler.compile_program(CudaProgram(STORE % 2, "f"), 90).path.read_bytes(),
         }[damage]
     )
     assert compiler.compile_program(TINY, 90) == good
@@ -99,7 +99,7 @@ def test_writers_share_a_cache(folder):
 )
 def test_errors_name_their_cause(source, message):
     with pytest.raises(compiler.CompilationError, match=message):
-        compiler.compile_program(Program(source, "f"), 90)
+        compiler.compile_program(CudaProgram(source, "f"), 90)
 
 
 def test_a_compiler_that_never_returns_is_given_up_once(folder, monkeypatch, capsys):
@@ -127,7 +127,7 @@ def test_local_memory_is_reported():
       for (int k = 0; k < 64; ++k) table[a.p[k] & 63] = k;
       *a.p = table[*a.p & 63];
     }"""
-    assert compiler.compile_program(Program(source, "f"), 90).stack_bytes == 256
+    assert compiler.compile_program(CudaProgram(source, "f"), 90).stack_bytes == 256
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import torch
 
 pytest.importorskip("cuda.bindings")
 
-from rnnfuse.backends.gpu import cublas, issue
+from rnnfuse.backends.gpu import cublas, native
 from tests.simulated_gpu import launcher
 
 
@@ -25,7 +25,7 @@ def enumerators(*texts):
 
 def test_the_native_loop_names_the_current_version_of_each_driver_function():
     api = header("nvidia-cuda-runtime", "cuda.h")
-    for name in set(issue._FUNCTIONS) - set(cublas.SIGNATURES):
+    for name in set(native._FUNCTIONS) - set(cublas.SIGNATURES):
         plain = name.removesuffix("_v2")
         renamed = re.search(rf"#define {plain} +(?:\w+\()?(\w+)", api)
         assert (renamed[1] if renamed else plain) == name

@@ -15,7 +15,7 @@ from cuda.bindings.driver import CUresult, CUstreamCaptureMode
 from rnnfuse.accuracy import Case, check
 from rnnfuse.backends import cuda
 from rnnfuse.backends.cuda import driver
-from rnnfuse.backends.cuda.device import Launch, Limits, Program
+from rnnfuse.backends.cuda.device import CudaProgram, LaunchShape, Limits
 from rnnfuse.backends.cuda.resident import ResidentKernel
 from rnnfuse.backends.cuda.resident.tiling import Tiling
 from rnnfuse.backends.cuda.step import StepKernel
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.simulated_gpu
 
 GPU = torch.device("cuda", 0)
 STRICT_MATH = cublas.MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
-NUMBER_BLOCKS = Program(
+NUMBER_BLOCKS = CudaProgram(
     '#include "cuda/ptx.h"\n'
     "struct Numbers { int* values; };\n"
     'extern "C" __global__ void number(Numbers n) {\n'
@@ -76,10 +76,10 @@ def test_limits_come_from_the_driver(monkeypatch, arch, shared_kib, cluster):
 @pytest.mark.parametrize(
     "launch",
     [
-        Launch((3, 1, 1), 32),
-        Launch((3, 1, 1), 32, shared_bytes=227 * 1024),
-        Launch((32, 1, 1), 32, cluster=16),
-        Launch((20, 1, 1), 32, cooperative=True),
+        LaunchShape((3, 1, 1), 32),
+        LaunchShape((3, 1, 1), 32, shared_bytes=227 * 1024),
+        LaunchShape((32, 1, 1), 32, cluster=16),
+        LaunchShape((20, 1, 1), 32, cooperative=True),
     ],
 )
 def test_launch_reaches_the_driver(launch):
@@ -97,7 +97,9 @@ def test_any_device_and_stream_from_a_new_thread(monkeypatch):
 
     def launch(stream, numbers):
         with torch.cuda.stream(stream), torch.cuda.device(0):
-            driver.device_for(stream.device).launch(NUMBER_BLOCKS, Launch((1, 1, 1), 32), numbers)
+            driver.device_for(stream.device).launch(
+                NUMBER_BLOCKS, LaunchShape((1, 1, 1), 32), numbers
+            )
 
     streams = [torch.cuda.Stream(index) for index in (1, 0, 1)]
     with recording("cuda/") as ran:
@@ -112,7 +114,7 @@ def test_any_device_and_stream_from_a_new_thread(monkeypatch):
 def test_first_launch_during_a_capture():
     numbers, graph = Numbers(2), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        driver.Gpu(0).launch(NUMBER_BLOCKS, Launch((2, 1, 1), 32), numbers)
+        driver.Gpu(0).launch(NUMBER_BLOCKS, LaunchShape((2, 1, 1), 32), numbers)
     assert numbers.tensor.tolist() == [-1, -1]
     graph.replay()
     assert numbers.tensor.tolist() == [0, 1]
@@ -121,7 +123,7 @@ def test_first_launch_during_a_capture():
 def test_resident_blocks():
     def blocks(**fields):
         return driver.device_for(GPU).resident_blocks(
-            NUMBER_BLOCKS, Launch((48, 1, 1), 32)._replace(**fields)
+            NUMBER_BLOCKS, LaunchShape((48, 1, 1), 32)._replace(**fields)
         )
 
     assert [blocks(), blocks(cluster=8), blocks(shared_bytes=200_000)] == [20, 16, 20]
@@ -134,9 +136,9 @@ def test_refusals_are_raised():
 
     device = driver.device_for(GPU)
     with pytest.raises(TypeError, match="takes 8 bytes of arguments, not 16"):
-        device.launch(NUMBER_BLOCKS, Launch((1, 1, 1), 32), Longer(1))
+        device.launch(NUMBER_BLOCKS, LaunchShape((1, 1, 1), 32), Longer(1))
     with pytest.raises(nvidia.DriverError, match="COOPERATIVE_LAUNCH_TOO_LARGE"):
-        device.launch(NUMBER_BLOCKS, Launch((21, 1, 1), 32, cooperative=True), Numbers(21))
+        device.launch(NUMBER_BLOCKS, LaunchShape((21, 1, 1), 32, cooperative=True), Numbers(21))
 
 
 def test_a_driver_that_cannot_load_our_kernels_is_unavailable(monkeypatch):
@@ -204,7 +206,7 @@ def test_resident_tiers_through_the_native_loop(tiling):
     assert modes == [(cublas.COMPUTE_32F, STRICT_MATH)] * (2 + 4 + 2)
 
 
-def test_a_misaligned_view_is_copied_before_anything_is_issued():
+def test_a_misaligned_view_is_copied_before_anything_is_launched():
     layer, _ = Case("gru", 2, 1, 4).build(GPU)
     backend = step_tier(layer)
     shifted = [torch.cat([p.new_zeros(1), p.flatten()])[1:].view_as(p) for p in layer.parameters[0]]

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 
-from rnnfuse.backends.cuda.device import Launch, Program
+from rnnfuse.backends.cuda.device import CudaProgram, LaunchShape
 from tests.emulator import EmulatedDevice, EmulatorFault
 
 # One program holds every case, because compiling is what takes time.
@@ -25,7 +25,7 @@ _CASES = {
         unsigned peer = peer_address(shared_address(shared), 1), word[] = {1};
         store_async(peer + 8, word, peer);""",
 }
-_PROGRAM = Program(
+_PROGRAM = CudaProgram(
     """
 using namespace rnnfuse::ptx;
 struct Block { float* data; long long which; };
@@ -37,7 +37,7 @@ extern "C" __global__ void cases(Block block) {
     + "}",
     "cases",
 )
-_LAUNCH = Launch((6, 1, 1), 64, shared_bytes=256, cluster=2)
+_LAUNCH = LaunchShape((6, 1, 1), 64, shared_bytes=256, cluster=2)
 _DATA = torch.arange(6 * 64.0).view(6, 64)
 
 

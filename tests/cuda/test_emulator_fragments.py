@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from rnnfuse.backends.cuda.device import Launch, Program
+from rnnfuse.backends.cuda.device import CudaProgram, LaunchShape
 from tests.emulator import EmulatedDevice
 
 pycute = pytest.importorskip("pycute")
 
-_PROGRAM = Program(
+_PROGRAM = CudaProgram(
     """
 using namespace rnnfuse::ptx;
 struct Fragments { float (*d)[4]; unsigned (*a)[4]; unsigned (*b)[2]; long long format; };
@@ -65,5 +65,5 @@ def test_mma_takes_its_operands_where_cute_puts_them(dtype):
     tensors = [fragments(c, of_c), fragments(a.to(dtype), of_a), fragments(b.to(dtype), of_b)]
     arguments = Fragments(*(tensor.data_ptr() for tensor in tensors), list(_ATOMS).index(dtype))
     arguments.tensors = tensors
-    EmulatedDevice().launch(_PROGRAM, Launch((1, 1, 1), 32), arguments)
+    EmulatedDevice().launch(_PROGRAM, LaunchShape((1, 1, 1), 32), arguments)
     assert torch.equal(tensors[0], fragments(a @ b.t() + c, of_c))

@@ -31,9 +31,9 @@ def test_results_and_gradients(backend, steps, lengths, passes):
 class ScannedCell(nn.Module):
     """On a GPU, PyTorch's cells come to other operators than on a CPU."""
 
-    def __init__(self, kind):
+    def __init__(self, layer_type):
         super().__init__()
-        self.cell = kind(HIDDEN, HIDDEN)
+        self.cell = layer_type(HIDDEN, HIDDEN)
 
     def step(self, state, x):
         state = self.cell(x, state)
@@ -44,9 +44,9 @@ class ScannedCell(nn.Module):
         return rnnfuse.scan(self.step, (h, h) if isinstance(self.cell, nn.LSTMCell) else h, xs)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
-def test_pytorchs_cells_are_fused(kind, passes):
-    (module, twin), xs = with_twin(ScannedCell(kind)), torch.randn(STEPS, BATCH, HIDDEN)
+@pytest.mark.parametrize("layer_type", [nn.LSTMCell, nn.GRUCell])
+def test_pytorchs_cells_are_fused(layer_type, passes):
+    (module, twin), xs = with_twin(ScannedCell(layer_type)), torch.randn(STEPS, BATCH, HIDDEN)
     assert_agree(train(module, xs.cuda()), by_the_loop(twin, xs))
     assert ("cuda", "backward") in passes
 

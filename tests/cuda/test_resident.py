@@ -29,7 +29,7 @@ PRECISIONS = {
 OPTIONS = {"directions": 2, "resets": True, "dropout": True, "return_states": True}
 PADDED = {**OPTIONS, "ragged": "lengths", "batch_first": True, "input_size": 5}
 PACKED = {**OPTIONS, "ragged": "packed"}
-# Width and tiling (tier, blocks, split, rows): every tier with padding and several teams.
+# Width and tiling (tier, blocks, split, rows): every tier with padding and several groups.
 TIERS = {
     "block": (38, ("block", 1, 1, 4)),
     "cluster": (54, ("cluster", 4, 2, 4)),
@@ -227,7 +227,7 @@ def test_one_kernel_serves_other_lengths_and_smaller_batches(monkeypatch):
     assert recurrences == {program for program, _ in kernel.programs().values()}
 
 
-def test_a_team_that_the_device_cannot_hold_is_refused():
+def test_a_group_that_the_device_cannot_hold_is_refused():
     case, tiling = one_exchange_case("grid")
     layer, _ = case.build()
     kernel = ResidentKernel(Tiling(problem_of(layer), *tiling), EmulatedDevice(multiprocessors=3))

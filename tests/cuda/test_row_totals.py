@@ -19,7 +19,7 @@ from tests.scan.test_gpu_kernels import triton_kernel
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("poisoned")]
 
 # Above 128 units the lanes of a resident kernel share out the tiles, and above 256 a thread of the
-# step tier has several units. Each team of several blocks ends in a tile of padding alone.
+# step tier has several units. Each group of several blocks ends in a tile of padding alone.
 KERNELS = [
     ("cuda", 259, "step"),
     ("cuda", 131, ("block", 1, 1, 4)),

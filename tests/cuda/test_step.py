@@ -13,7 +13,7 @@ from rnnfuse.accuracy import Case, check
 from rnnfuse.backends.cuda import driver
 from rnnfuse.backends.cuda.step import StepKernel
 from rnnfuse.backends.gpu.gradients import GradientLayout
-from rnnfuse.backends.gpu.recurrence import Columns, problem_of
+from rnnfuse.backends.gpu.recurrence import EmittedColumns, problem_of
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.backends.gpu.variables import Pass, recurrence_of
 from rnnfuse.cells import CELLS
@@ -137,6 +137,6 @@ def test_empty_batch(cell):
 @pytest.mark.parametrize(("directions", "products"), [(1, 3), (2, 4)])
 def test_weights_gradients_share_products(directions, products):
     kind = LayerSpec.of(Case("lswm", 2, 1, 8, input_size=3, directions=directions).build()[0])
-    layout = GradientLayout(kind, Columns.of(kind.cell, sums_vectors=True))
+    layout = GradientLayout(kind, EmittedColumns.of(kind.cell, sums_vectors=True))
     recurrence = recurrence_of(kind, Pass(True, False, None, None, True, True))
     assert len(layout.of_matrices(recurrence)) == products

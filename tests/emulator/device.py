@@ -4,8 +4,8 @@ import ctypes
 import math
 
 from rnnfuse.backends.cuda.device import Limits
+from rnnfuse.backends.gpu.commands import Address, Run
 from rnnfuse.backends.gpu.replay import word_of
-from rnnfuse.backends.gpu.script import Address, Run
 from tests.emulator import build
 
 _KIB = 1024

@@ -28,21 +28,21 @@ bool is_global(const void* address, size_t bytes) {
   return any_holds(scheduler->request.extents, scheduler->request.extent_count, address, bytes);
 }
 
-void check_aligned(size_t address, size_t bytes, const char* kind) {
-  if (address % bytes) scheduler->fail("misaligned %s of %zu bytes", kind, bytes);
+void check_aligned(size_t address, size_t bytes, const char* access) {
+  if (address % bytes) scheduler->fail("misaligned %s of %zu bytes", access, bytes);
 }
 
-void check_global(const void* address, size_t bytes, const char* kind) {
-  if (!is_global(address, bytes)) scheduler->fail("%s of %zu bytes out of bounds", kind, bytes);
-  check_aligned(reinterpret_cast<size_t>(address), bytes, kind);
+void check_global(const void* address, size_t bytes, const char* access) {
+  if (!is_global(address, bytes)) scheduler->fail("%s of %zu bytes out of bounds", access, bytes);
+  check_aligned(reinterpret_cast<size_t>(address), bytes, access);
 }
 
 void check_access(const void* address, size_t bytes, size_t alignment, bool write) {
   const Thread& thread = *scheduler->current;
   if (Extent{thread.stack, thread.stack + kStackBytes}.holds(address, bytes)) return;
-  const char* kind = write ? "write" : "read";
+  const char* access = write ? "write" : "read";
   if (thread.block->shared.holds(address, bytes) || is_global(address, bytes)) {
-    return check_aligned(reinterpret_cast<size_t>(address), alignment, kind);
+    return check_aligned(reinterpret_cast<size_t>(address), alignment, access);
   }
   auto arguments = static_cast<const char*>(scheduler->request.arguments);
   auto position = reinterpret_cast<const char*>(&thread.position);
@@ -52,7 +52,7 @@ void check_access(const void* address, size_t bytes, size_t alignment, bool writ
                  any_holds(constants.data(), constants.size(), address, bytes))) {
     return;
   }
-  scheduler->fail("%s of %zu bytes out of bounds", kind, bytes);
+  scheduler->fail("%s of %zu bytes out of bounds", access, bytes);
 }
 
 int find_constants(dl_phdr_info* library, size_t, void* kernel) {

@@ -30,7 +30,7 @@ class Work(NamedTuple):
     name: str
     device: int
     stream: int  # that it was submitted to, as in `torch.cuda.Stream.cuda_stream`
-    details: object = None  # a kernel's `Launch`, cuBLAS's `Gemm` or cuDNN's `Network`
+    details: object = None  # a kernel's `LaunchShape`, cuBLAS's `Gemm` or cuDNN's `Network`
 
 
 _submitted = {}  # by number: (Work, the function that computes it)

@@ -66,10 +66,10 @@ def _find(image, name):
 def _launch(
     image, parameters, stream, resident_blocks, x, y, z, threads, shared, cluster, cooperative
 ):
-    from rnnfuse.backends.cuda.device import Launch
+    from rnnfuse.backends.cuda.device import LaunchShape
 
     _, kernel = _images[image]
-    launch = Launch((x, y, z), threads, shared, cluster, bool(cooperative))
+    launch = LaunchShape((x, y, z), threads, shared, cluster, bool(cooperative))
     pointers = ctypes.cast(parameters, ctypes.POINTER(c_void_p))
     compute = kernel.bind(pointers, launch, native.simulated_context_device(), resident_blocks)
     device.submit(kernel.name, stream, compute, launch)

@@ -40,7 +40,7 @@ class Binary(NamedTuple):
     amd_assembly: str | None
 
 
-class Launch(NamedTuple):
+class RecordedLaunch(NamedTuple):
     binary: Binary
     grid: tuple
     turn: int
@@ -63,7 +63,7 @@ class RecordedKernel:
         assert launch.threads == int(re.search(r"\.reqntid (\d+)", ptx)[1])
         binary = Binary(self.compiled.kernel, launch.shared_bytes, None)
         return lambda: triton.runtime.driver.active.launches.append(
-            Launch(binary, launch.grid, words[0])
+            RecordedLaunch(binary, launch.grid, words[0])
         )
 
 
@@ -103,7 +103,9 @@ class RecordingAmd:
 
         def launch(x, y, z, stream, binary, packed, described, on_enter, on_exit, *arguments):
             _check_arguments(tuple(source.signature.values()), arguments)
-            triton.runtime.driver.active.launches.append(Launch(binary, (x, y, z), arguments[0]))
+            triton.runtime.driver.active.launches.append(
+                RecordedLaunch(binary, (x, y, z), arguments[0])
+            )
 
         return launch
 
@@ -115,10 +117,10 @@ class RecordingAmd:
 
 
 def _check_arguments(signature, arguments):
-    for kind, argument in zip(signature, arguments, strict=True):
-        if isinstance(kind, tuple):
-            _check_arguments(kind, argument)
-        elif kind != "constexpr":
+    for type_name, argument in zip(signature, arguments, strict=True):
+        if isinstance(type_name, tuple):
+            _check_arguments(type_name, argument)
+        elif type_name != "constexpr":
             assert isinstance(argument, int)
 
 

@@ -90,7 +90,7 @@ def test_step_tier_launches_once_a_phase(compiling):
     assert {launch.grid for launch in launches} == {(1, 2, 38)}
 
 
-# Each is the widest of its kind that the tier is offered for, or close to the target's limit.
+# Each is the widest layer that the tier is offered for, or close to the target's limit.
 @slow
 @pytest.mark.parametrize(
     ("target", "tier", "case", "pass_name"),

@@ -1,6 +1,6 @@
 """`proj_size`: one more product after any cell, as in csrc/cells/projected.h.
 
-The projection takes the last stage, and the last slot of each kind.
+The projection takes the last stage, and the last slot of each table.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
 // A backward step: the forward one, transposed. Between two stages, a block gathers its own
-// adjoints, each warp multiplies them into gradients for its share of the team, and every owner
+// adjoints, each warp multiplies them into gradients for its share of the group, and every owner
 // adds up what the blocks sent it, in the order of their ranks. That moves one value for each
-// operand, where gathering the team's adjoints would move one for each map.
+// operand, where gathering the group's adjoints would move one for each map.
 #pragma once
 
 #include "cuda/resident/worker.h"
@@ -15,9 +15,10 @@ class Backward : public Worker<T, Backward<T>> {
   using Emission = typename T::Emission;
   static constexpr int kTape = T::layout().tape;
   static constexpr int kAdjoints = T::layout().adjoints;
-  static constexpr int kStripBytes = Product<T>::kStripBytes;
+  static constexpr int kStripBytes = TileMatmul<T>::kStripBytes;
   // So many blocks' gradients are computed together, then sent while the next are computed.
-  static constexpr int kGroup = clamp(8 / T::kQuads / (T::kTensorCores ? 2 : 4), 1, T::kShare);
+  static constexpr int kBlocksAtOnce =
+      clamp(8 / T::kQuads / (T::kTensorCores ? 2 : 4), 1, T::kShare);
 
  public:
   RNNFUSE_INLINE Backward(const typename Base::Args& args, typename T::Exchange& exchange, Job job)
@@ -123,7 +124,7 @@ class Backward : public Worker<T, Backward<T>> {
         constexpr int kRank = decltype(map)::value,
                       kAdjoint = T::layout().map[kFirst + kRank].adjoint;
         auto bits = product_.encode(emitted_[r][kAdjoint]);
-        send(0, kRank * kStripBytes + Product<T>::quad_offset(r), bits);
+        send(0, kRank * kStripBytes + TileMatmul<T>::quad_offset(r), bits);
       });
     });
     const char* strips = this->template gather<kStage>();
@@ -132,10 +133,10 @@ class Backward : public Worker<T, Backward<T>> {
     auto send = exchange_.template sender<kReduce>(seat_.share() * T::kShare, place);
     each_operand<T, kStage>([&](auto operand, int rank) {
       constexpr int kOperand = decltype(operand)::value;
-      static_for<ceil_div(T::kShare, kGroup)>([&](auto group) {
+      static_for<ceil_div(T::kShare, kBlocksAtOnce)>([&](auto round) {
         constexpr Run kMaps = T::maps_reading(kOperand);
-        constexpr int kFirstBlock = decltype(group)::value * kGroup;
-        constexpr int kBlocks = clamp(T::kShare - kFirstBlock, 1, kGroup);
+        constexpr int kFirstBlock = decltype(round)::value * kBlocksAtOnce;
+        constexpr int kBlocks = clamp(T::kShare - kFirstBlock, 1, kBlocksAtOnce);
         Pair partials[kBlocks][T::kQuads];
         product_.template backward<kMaps.count, kBlocks>(
             partials, kMaps.first, kFirstBlock, strips + (kMaps.first - kFirst) * kStripBytes);
@@ -170,7 +171,7 @@ class Backward : public Worker<T, Backward<T>> {
         [&](int n, Norm, int r) { return norms_.tile_pool(pooled_[r][n]); },
         [&](int n, Norm norm, int r, const char* tiles) {
           const int quad = seat_.quad(r);
-          pooled_[r][n] = norm.kind == Norm::kMoments
+          pooled_[r][n] = norm.reduction == Norm::kMoments
                               ? norms_.row_pool(tiles, quad, norm.values)
                               : Pooled<Pair>{norms_.row_total(tiles, quad, Norm::kSum)};
         });

@@ -23,7 +23,7 @@ struct Channel {
   int mailboxes;   // as many as buffers, unless a barrier protects a grid's copy of the words
   int barriers;    // in shared memory: an mbarrier for each buffer, in a cluster
   int copies;      // sends in a broadcast; in a grid a few blocks read each, to spread polls
-  int words;       // in the team's workspace
+  int words;       // in the group's workspace
 };
 
 // The channels that follow a stage.
@@ -294,7 +294,7 @@ class GridExchange : public BlockExchange<Plan> {
     }
   }
 
-  const Word workspace_;  // the address of this team's part
+  const Word workspace_;  // the address of this group's part
 };
 
 // Sends to every block a value that kSenders lanes hold alike. This lane is number `sender`.

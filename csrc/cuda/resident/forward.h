@@ -1,4 +1,4 @@
-// A forward step. Between two stages, the whole team gets every operand, each warp multiplies its
+// A forward step. Between two stages, the whole group gets every operand, each warp multiplies its
 // share of them, and the warps of a tile add up their partial products.
 #pragma once
 
@@ -12,7 +12,7 @@ class Forward : public Worker<T, Forward<T>> {
   using Base::carried_, Base::exchange_, Base::norms_, Base::product_, Base::rows_, Base::seat_;
   static constexpr int kInputs = T::layout().inputs;
   static constexpr int kTape = T::layout().tape;
-  static constexpr int kStripBytes = Product<T>::kStripBytes;
+  static constexpr int kStripBytes = TileMatmul<T>::kStripBytes;
   // When peers wait for this thread's operand, its stores can wait until that is on its way. That
   // takes registers, and gains nothing once a thread has several rows or stages to overlap.
   static constexpr bool kWriteLate = T::kBlocks > 1 && T::kOwned == 1 && Base::kStages == 2;
@@ -121,7 +121,7 @@ class Forward : public Worker<T, Forward<T>> {
     this->each_owned([&](int r) {
       each_operand<T, kStage>([&](auto operand, int rank) {
         auto bits = product_.encode(fed_[r][decltype(operand)::value]);
-        int offset = rank * kOperandBytes + Product<T>::quad_offset(r);
+        int offset = rank * kOperandBytes + TileMatmul<T>::quad_offset(r);
         broadcast_tile<T, kGather>(exchange_, product_.place(), offset, bits, seat_.lane);
       });
     });
@@ -162,14 +162,14 @@ class Forward : public Worker<T, Forward<T>> {
     this->template share_sums<kStage>(
         [&](int n, Norm norm, int r) {
           const Pair* values = observed_[r][n];
-          return norm.kind == Norm::kMoments ? norms_.tile_moments(values, norm.values)
-                                             : norms_.tile_total(values[0], norm.kind);
+          return norm.reduction == Norm::kMoments ? norms_.tile_moments(values, norm.values)
+                                                  : norms_.tile_total(values[0], norm.reduction);
         },
         [&](int n, Norm norm, int r, const char* tiles) {
           const int quad = seat_.quad(r);
-          moments_[r][n] = norm.kind == Norm::kMoments
+          moments_[r][n] = norm.reduction == Norm::kMoments
                                ? norms_.row_moments(tiles, quad, norm.values)
-                               : Moments<Pair>{norms_.row_total(tiles, quad, norm.kind)};
+                               : Moments<Pair>{norms_.row_total(tiles, quad, norm.reduction)};
         });
   }
 

@@ -18,7 +18,7 @@ template <class Cell, class Storage>
 struct ResidentArguments {
   Arguments<Cell, Storage> common;
   void* workspace;  // a grid's, zeroed for this launch
-  Index first_job;  // a grid that cannot hold a team for every job is launched again
+  Index first_job;  // a grid that cannot hold a group for every job is launched again
 };
 
 template <class Config>

@@ -1,5 +1,5 @@
 // Sums over a whole row, for LayerNorm. Each warp reduces its tile and broadcasts two floats, then
-// every warp adds up all tiles in the same order, so the whole team gets the same bits.
+// every warp adds up all tiles in the same order, so the whole group gets the same bits.
 #pragma once
 
 #include "cuda/resident/tiling.h"
@@ -31,7 +31,7 @@ class Norms {
       sums += both_totals(deviation, deviation * deviation);
     }
     sums = over_lanes(sums);
-    float shift = sums.x * rnnfuse::reciprocal(float(count * units_in(seat_.team_tile())));
+    float shift = sums.x * rnnfuse::reciprocal(float(count * units_in(seat_.group_tile())));
     return {pivot + shift, sums.y - shift * sums.x};
   }
 
@@ -54,31 +54,35 @@ class Norms {
     return {means.x, means.y};
   }
 
-  RNNFUSE_INLINE Pair tile_total(Pair value, Norm::Kind kind) const {
-    const float none = nothing(kind);
+  RNNFUSE_INLINE Pair tile_total(Pair value, Norm::Reduction reduction) const {
+    const float none = nothing(reduction);
     return total_over_lanes(
-        combined(seat_.real() ? value.x : none, seat_.whole() ? value.y : none, kind), kind);
+        combined(seat_.real() ? value.x : none, seat_.whole() ? value.y : none, reduction),
+        reduction);
   }
 
-  RNNFUSE_INLINE Pair row_total(const char* tiles, int quad, Norm::Kind kind) const {
-    float total = nothing(kind);
-    each_tile(
-        [&](int tile) { total = combined(total, at<Pair>(tiles + place(tile, quad)).x, kind); });
-    return kReaders == 1 ? total : total_over_lanes(total, kind);
+  RNNFUSE_INLINE Pair row_total(const char* tiles, int quad, Norm::Reduction reduction) const {
+    float total = nothing(reduction);
+    each_tile([&](int tile) {
+      total = combined(total, at<Pair>(tiles + place(tile, quad)).x, reduction);
+    });
+    return kReaders == 1 ? total : total_over_lanes(total, reduction);
   }
 
  private:
   // Reading up to eight tiles in every lane is quicker than three rounds of shuffles.
   static constexpr int kReaders = kRealTiles <= 8 ? 1 : 8;
 
-  static RNNFUSE_INLINE float nothing(Norm::Kind kind) { return kind == Norm::kMax ? lowest() : 0; }
-  static RNNFUSE_INLINE float combined(float a, float b, Norm::Kind kind) {
-    return kind == Norm::kMax ? greater(a, b) : a + b;
+  static RNNFUSE_INLINE float nothing(Norm::Reduction reduction) {
+    return reduction == Norm::kMax ? lowest() : 0;
   }
-  static RNNFUSE_INLINE float total_over_lanes(float total, Norm::Kind kind) {
+  static RNNFUSE_INLINE float combined(float a, float b, Norm::Reduction reduction) {
+    return reduction == Norm::kMax ? greater(a, b) : a + b;
+  }
+  static RNNFUSE_INLINE float total_over_lanes(float total, Norm::Reduction reduction) {
     RNNFUSE_UNROLL
     for (int mask = kQuadRows; mask < kLanes; mask *= 2) {
-      total = combined(total, ptx::shuffle_xor(total, mask), kind);
+      total = combined(total, ptx::shuffle_xor(total, mask), reduction);
     }
     return total;
   }

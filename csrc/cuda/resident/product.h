@@ -21,23 +21,23 @@ constexpr int segment_offset(int segment, int row) {
 }
 
 template <class T>
-class Product {
+class TileMatmul {
   using Storage = typename T::Storage;
   static constexpr int kStepUnits = kStepBytes / sizeof(Storage);
   static constexpr int kBlockSteps = T::kBlockUnits / kStepUnits;
   static constexpr int kMapFragments = T::kShare * kBlockSteps;
   static constexpr int kFragments = T::layout().maps * kMapFragments;
   static constexpr int kHeld = T::kRegisterFragments;
-  // Forward sums over a share of the team. Backward sums over one block.
+  // Forward sums over a share of the group. Backward sums over one block.
   static constexpr int kSteps = T::kBackward ? kBlockSteps : kMapFragments;
 
  public:
   static constexpr int kStripBytes = ceil_div(kSteps * T::kQuads, 2) * kFragmentBytes;
 
   // A warp's weights are numbered by map, then by block of its share, then by step.
-  RNNFUSE_INLINE Product(const Seat<T>& seat, const Storage* const* matrices) : seat_(seat) {
+  RNNFUSE_INLINE TileMatmul(const Seat<T>& seat, const Storage* const* matrices) : seat_(seat) {
     constexpr unsigned kStripTiles = kSteps * kStepUnits / kTileUnits;
-    unsigned tile = T::kBackward ? seat.tile() : seat.team_tile();
+    unsigned tile = T::kBackward ? seat.tile() : seat.group_tile();
     unsigned byte = (tile % kStripTiles * kTileUnits + 2 * seat.g()) * sizeof(Storage);
     int segment = byte / kStepBytes * T::kQuads + seat.quad(0);
     place_ = ptx::pin<int>(tile / kStripTiles * kStripBytes + segment_offset(segment, seat.t()) +
@@ -55,7 +55,7 @@ class Product {
     for (int index = 0; index < kHeld; ++index) held_[index] = load(matrices, index);
   }
 
-  // Where this thread's first pair goes: forward among the strips of the team's shares,
+  // Where this thread's first pair goes: forward among the strips of the group's shares,
   // backward in the strip of its block. Its r-th goes `quad_offset(r)` further.
   RNNFUSE_INLINE int place() const { return place_; }
   static constexpr int quad_offset(int r) { return segment_offset(r * T::kSplit, 0); }
@@ -154,7 +154,7 @@ class Product {
     return index < kHeld ? held_[index < kHeld ? index : 0] : shelved(index);
   }
 
-  // One of a product's kReads reads. Backward repeats them for each group of blocks, and unless
+  // One of a product's kReads reads. Backward repeats them for every few blocks, and unless
   // they are volatile the compiler keeps them all in registers, even if it then has to spill.
   template <int kReads>
   static RNNFUSE_INLINE Words<2> read(const char* address) {

@@ -1,6 +1,6 @@
 // A thread's walk through the rows of its sequences, and the tensors it reads and writes there.
 //
-// All sequences of a team start together and each stops at its own length, whichever way time
+// All sequences of a group start together and each stops at its own length, whichever way time
 // runs. One that has stopped goes on computing nonsense in its own column, and touches no memory.
 #pragma once
 
@@ -11,7 +11,7 @@ namespace rnnfuse::resident {
 // Values go from DRAM to L2 two steps before they are used, and to registers one step before.
 constexpr int kLookahead = 2;
 
-// What a team runs from start to end: kRows sequences in one direction.
+// What a group runs from start to end: kRows sequences in one direction.
 struct Job {
   int direction, first_sequence;
 };
@@ -31,7 +31,7 @@ class Rows {
       : offsets_(ptx::global_address(args.offsets)),
         time_step_(args.reversed(job.direction) != T::kBackward ? -1 : 1) {
     auto length = [&](int sequence) { return sequence < args.batch ? args.length(sequence) : 0; };
-    // Every warp of the team finds the same longest length.
+    // Every warp of the group finds the same longest length.
     steps_ = length(job.first_sequence + seat.lane % T::kRows);
     for (int mask = 1; mask < T::kRows; mask *= 2) {
       int other = ptx::shuffle_xor(steps_, mask);

@@ -1,8 +1,8 @@
 // Who owns what.
 //
-// A *team* of kBlocks blocks runs kRows sequences of one direction. The hidden width is padded to
+// A *group* of kBlocks blocks runs kRows sequences of one direction. The hidden width is padded to
 // *tiles* of 16 units, kTiles in each block. Each tile has kSplit warps, and each of those is
-// responsible for one *share* of the team's blocks:
+// responsible for one *share* of the group's blocks:
 //
 //   forward    it multiplies that share's operands into its own tile's results
 //   backward   it multiplies its own block's adjoints into that share's operand gradients
@@ -103,7 +103,7 @@ RNNFUSE_INLINE void each_operand(Body body) {
   });
 }
 
-// Where this thread is in its team.
+// Where this thread is in its group.
 template <class T>
 struct Seat {
   int lane, warp, block;
@@ -125,8 +125,8 @@ struct Seat {
   }
   RNNFUSE_INLINE bool owner() const { return T::kSplit <= T::kQuads || share() < T::kQuads; }
   RNNFUSE_INLINE int quad(int owned) const { return share() + owned * T::kSplit; }
-  RNNFUSE_INLINE int team_tile() const { return block * T::kTiles + tile(); }
-  RNNFUSE_INLINE int unit() const { return team_tile() * kTileUnits + 2 * g(); }
+  RNNFUSE_INLINE int group_tile() const { return block * T::kTiles + tile(); }
+  RNNFUSE_INLINE int unit() const { return group_tile() * kTileUnits + 2 * g(); }
 
   RNNFUSE_INLINE bool real() const { return !T::kPadded || unit() < T::kHidden; }
   RNNFUSE_INLINE bool whole() const { return !T::kPadded || unit() + 1 < T::kHidden; }

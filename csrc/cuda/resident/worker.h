@@ -40,7 +40,8 @@ class Worker {
     }
     RNNFUSE_UNROLL
     for (int r = 0; r < T::kOwned; ++r) {
-      if (T::kDropout) keep_[r] = load_state(r, 0, [&](Index at) { return args.keep[at]; });
+      if (T::kDropout)
+        dropout_mask_[r] = load_state(r, 0, [&](Index at) { return args.dropout_mask[at]; });
       static_for<kStates>([&](auto state) {
         constexpr int k = decltype(state)::value;
         constexpr float kDefault = T::kBackward ? 0 : T::layout().initial[k];
@@ -77,7 +78,9 @@ class Worker {
     Pass& pass;
     int r;
     RNNFUSE_INLINE Pair vector(int k) const { return pass.vectors_[k]; }
-    RNNFUSE_INLINE Pair dropped(Pair v) const { return T::kDropout ? v * pass.keep_[r] : v; }
+    RNNFUSE_INLINE Pair dropped(Pair v) const {
+      return T::kDropout ? v * pass.dropout_mask_[r] : v;
+    }
   };
 
  protected:
@@ -85,15 +88,15 @@ class Worker {
   static constexpr int kPartialBytes = T::kTiles * T::kQuads * kLanes * sizeof(Pair);
 
   // A tensor of shape [rows, D, kCount, H].
-  template <template <class, int> class Kind, int kCount>
-  RNNFUSE_INLINE Kind<T, kCount> by_row(const Storage* tensor) const {
+  template <template <class, int> class View, int kCount>
+  RNNFUSE_INLINE View<T, kCount> by_row(const Storage* tensor) const {
     constexpr int kWidth = kCount * T::kHidden;
     return {tensor, seat_, args_.directions * kWidth, direction_ * kWidth};
   }
 
   // The states that are returned for every step, or their gradients.
-  template <class Kind>
-  RNNFUSE_INLINE void open_sequences(Kind (&columns)[kSequences]) const {
+  template <class View>
+  RNNFUSE_INLINE void open_sequences(View (&columns)[kSequences]) const {
     RNNFUSE_UNROLL
     for (int k = 0; k < kSequences; ++k) {
       const int width = T::width(k);
@@ -161,7 +164,7 @@ class Worker {
     each_owned([&](int r) {
       Pair sums[kCount];
       each_norm<kStage>([&](int n, Norm norm) { sums[n - kFirst] = of_tile(n, norm, r); });
-      int place = norms_.place(seat_.team_tile(), seat_.quad(r));
+      int place = norms_.place(seat_.group_tile(), seat_.quad(r));
       RNNFUSE_UNROLL
       for (int i = 0; i < kCount; ++i) {
         broadcast<T, kChannel, kLanes / kQuadRows>(exchange_, place, i * Norms<T>::kBytes,
@@ -182,7 +185,7 @@ class Worker {
   Rows<T> rows_;
   const Norms<T> norms_;
   const int partials_at_;
-  const Product<T> product_;
+  const TileMatmul<T> product_;
   Pair carried_[T::kOwned][kStates + T::layout().held];  // the state, or its gradient
   unsigned restart_[T::kOwned];
 
@@ -192,7 +195,7 @@ class Worker {
     static_for<T::layout().norms>([&](auto n) {
       constexpr Norm kNorm = T::layout().norm[decltype(n)::value];
       if constexpr (kNorm.stage == kStage)
-        body(decltype(n)::value, Norm{kNorm.stage, kNorm.values, kNorm.kind});
+        body(decltype(n)::value, Norm{kNorm.stage, kNorm.values, kNorm.reduction});
     });
   }
 
@@ -249,7 +252,7 @@ class Worker {
     rows_.fetch();
   }
 
-  Pair vectors_[kVectors], keep_[T::kOwned];
+  Pair vectors_[kVectors], dropout_mask_[T::kOwned];
   unsigned next_restart_[T::kOwned] = {};
 };
 

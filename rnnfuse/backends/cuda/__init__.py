@@ -7,7 +7,7 @@ from operator import methodcaller
 import torch
 
 from rnnfuse import system
-from rnnfuse.backends.cuda.device import CudaKernel, Device, Launch, Program
+from rnnfuse.backends.cuda.device import CudaKernel, CudaProgram, Device, LaunchShape
 from rnnfuse.backends.gpu.hardware import has_bindings
 from rnnfuse.backends.gpu.recurrence import Problem
 
@@ -50,7 +50,7 @@ def precompile(problem: Problem) -> None:
     compile_programs(programs, device.limits.arch)
 
 
-def programs_of(kernels: Sequence[CudaKernel]) -> list[dict[str, tuple[Program, Launch]]]:
+def programs_of(kernels: Sequence[CudaKernel]) -> list[dict[str, tuple[CudaProgram, LaunchShape]]]:
     """Side by side, since each may have to compile to know."""
     with ThreadPoolExecutor() as pool:
         return list(pool.map(methodcaller("programs"), kernels))

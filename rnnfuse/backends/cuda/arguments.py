@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from rnnfuse.backends.gpu.recurrence import Columns, Problem, Recurrence, both_directions
-from rnnfuse.backends.gpu.script import STEPS, Address, Argument
+from rnnfuse.backends.gpu.commands import STEPS, Address, Argument
+from rnnfuse.backends.gpu.recurrence import EmittedColumns, Problem, RecurrenceArgs, both_directions
 from rnnfuse.cells import Cell
 
 STORAGE_TYPES = {
@@ -22,12 +22,12 @@ def summed_adjoints(cell: Cell) -> list[int]:
 
 
 def preamble(problem: Problem) -> str:
-    """The first lines of a `Program`. They choose the math, and define `Cell`, `Storage` and
+    """The first lines of a `CudaProgram`. They choose the math, and define `Cell`, `Storage` and
     `Emission`, which gives each adjoint's and operand's column and each adjoint's sum, or -1.
     """
     cell = problem.cell
     approximate = problem.dtype.itemsize == 2 or (problem.dtype == torch.float32 and problem.tf32)
-    columns, summed = Columns.of(cell, sums_vectors=True), summed_adjoints(cell)
+    columns, summed = EmittedColumns.of(cell, sums_vectors=True), summed_adjoints(cell)
     sums = [summed.index(k) if k in summed else -1 for k in range(cell.adjoints)]
     definition = f'#include "cells/all.h"\nusing Cell = rnnfuse::cells::{cell.name};\n'
     if cell.generated:
@@ -53,7 +53,7 @@ def _table(name: str, values: Sequence[int]) -> str:
     return f"  static constexpr int {name}(int k) {{ return {cases}-1; }}\n"
 
 
-def arguments(recurrence: Recurrence, sums: Address | None) -> list[Argument]:
+def arguments(recurrence: RecurrenceArgs, sums: Address | None) -> list[Argument]:
     problem = recurrence.problem
     width = problem.cell.inputs * problem.hidden
     input_strides = (width, 0) if recurrence.shares_inputs else (problem.directions * width, width)

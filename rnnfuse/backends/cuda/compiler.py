@@ -1,4 +1,4 @@
-"""From a `Program` to a cubin, through NVRTC and the disk cache. Needs no GPU and no toolkit."""
+"""From a `CudaProgram` to a cubin, through NVRTC and the disk cache, with no GPU or toolkit."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from rnnfuse import disk_cache
-from rnnfuse.backends.cuda.device import Program
+from rnnfuse.backends.cuda.device import CudaProgram
 from rnnfuse.backends.gpu import threads
 from rnnfuse.layer import BackendUnavailable
 
@@ -52,7 +52,7 @@ def require_arch(arch: int) -> None:
         raise BackendUnavailable(f"NVRTC {major}.{minor} cannot compile for sm_{arch}")
 
 
-def compile_program(program: Program, arch: int) -> Cubin:
+def compile_program(program: CudaProgram, arch: int) -> Cubin:
     options: tuple[str, ...] = (
         f"--gpu-architecture=sm_{arch}{'a' if arch == 90 else ''}",
         "--std=c++17",
@@ -72,7 +72,7 @@ def compile_program(program: Program, arch: int) -> Cubin:
     return Cubin(image, name, *usage)
 
 
-def compile_programs(programs: Iterable[Program], arch: int) -> dict[Program, Cubin]:
+def compile_programs(programs: Iterable[CudaProgram], arch: int) -> dict[CudaProgram, Cubin]:
     """Side by side: NVRTC runs without the interpreter's lock."""
     distinct = list(dict.fromkeys(programs))
     with futures.ThreadPoolExecutor() as pool:
@@ -94,7 +94,7 @@ def _headers_digest() -> str:
 
 
 def _compile_in_time(
-    name: str, program: Program, options: tuple[str, ...]
+    name: str, program: CudaProgram, options: tuple[str, ...]
 ) -> tuple[bytes, list[int]]:
     """An optimiser that spins cannot be stopped, so it is left behind, and not started again."""
     if name not in _given_up:
@@ -105,7 +105,7 @@ def _compile_in_time(
     raise CompilationError(f"NVRTC did not finish {program.entry} in {LIMIT_SECONDS:g} s")
 
 
-def _compile(program: Program, options: tuple[str, ...]) -> tuple[bytes, list[int]]:
+def _compile(program: CudaProgram, options: tuple[str, ...]) -> tuple[bytes, list[int]]:
     headers = _headers()
     unit = _call(
         "nvrtcCreateProgram",
@@ -146,9 +146,9 @@ def _parameter_bytes(entry: str, ptx: str) -> int:
     return int(found[1])
 
 
-def _output(unit: Any, kind: str) -> bytes:
-    buffer = bytearray(_call(f"nvrtcGet{kind}Size", unit))
-    _call(f"nvrtcGet{kind}", unit, buffer)
+def _output(unit: Any, artifact: str) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{artifact}Size", unit))
+    _call(f"nvrtcGet{artifact}", unit, buffer)
     return bytes(buffer)
 
 

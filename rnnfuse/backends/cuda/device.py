@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from rnnfuse.backends.gpu.commands import Argument, Run
 from rnnfuse.backends.gpu.recurrence import Kernel
-from rnnfuse.backends.gpu.script import Argument, Run
 
 
 class Limits(NamedTuple):
@@ -16,14 +16,14 @@ class Limits(NamedTuple):
     max_cluster: int  # 1 where there are no clusters
 
 
-class Program(NamedTuple):
+class CudaProgram(NamedTuple):
     """One translation unit: a few lines that configure a kernel and include it from `csrc/`."""
 
     source: str
     entry: str  # an `extern "C" __global__` function that takes one struct by value
 
 
-class Launch(NamedTuple):
+class LaunchShape(NamedTuple):
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int = 0  # dynamic; kernels declare no static shared memory
@@ -35,16 +35,18 @@ class Device(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def resident_blocks(self, program: Program, launch: Launch) -> int:
+    def resident_blocks(self, program: CudaProgram, launch: LaunchShape) -> int:
         """How many blocks of this launch the whole device holds at once; 0 if none fits."""
 
-    def spilled_bytes(self, program: Program) -> int:
+    def spilled_bytes(self, program: CudaProgram) -> int:
         """Of a thread's registers, which the compiler has put in local memory."""
 
-    def command(self, program: Program, launch: Launch, words: Sequence[Argument]) -> Run:
-        """For a script. The words make up the kernel's argument. Compiles and loads if need be."""
+    def command(self, program: CudaProgram, launch: LaunchShape, words: Sequence[Argument]) -> Run:
+        """The words make up the kernel's argument. This compiles and loads it if need be."""
 
-    def launch(self, program: Program, launch: Launch, arguments: ctypes.Structure) -> None:
+    def launch(
+        self, program: CudaProgram, launch: LaunchShape, arguments: ctypes.Structure
+    ) -> None:
         """Run one kernel by itself, on torch's current stream."""
 
 
@@ -53,5 +55,5 @@ class CudaKernel(Kernel, Protocol):
     def tier(self) -> str:
         """`block`, `cluster`, `grid` or `step`."""
 
-    def programs(self) -> dict[str, tuple[Program, Launch]]:
+    def programs(self) -> dict[str, tuple[CudaProgram, LaunchShape]]:
         """What a plain dense call compiles, by pass. It may compile them to find out."""

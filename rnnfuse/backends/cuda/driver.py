@@ -10,17 +10,17 @@ import torch
 from cuda.bindings import driver
 
 from rnnfuse.backends.cuda import compiler
-from rnnfuse.backends.cuda.device import Device, Launch, Limits, Program
+from rnnfuse.backends.cuda.device import CudaProgram, Device, LaunchShape, Limits
 from rnnfuse.backends.gpu import nvidia
-from rnnfuse.backends.gpu.issue import issuer
+from rnnfuse.backends.gpu.commands import Argument, CommandList, Loaded, Run
+from rnnfuse.backends.gpu.native import native_runner
 from rnnfuse.backends.gpu.nvidia import call, launch_config
-from rnnfuse.backends.gpu.script import Argument, Loaded, Run, Script
 from rnnfuse.layer import BackendUnavailable
 from rnnfuse.torch_private import cuda_getters
 
 _WORD_BYTES = 8
 # The driver tells the largest cluster only for a given kernel.
-_EMPTY_KERNEL = Program(
+_EMPTY_KERNEL = CudaProgram(
     'struct Nothing { int unused; };\nextern "C" __global__ void empty(Nothing) {}\n', "empty"
 )
 
@@ -41,7 +41,7 @@ class _Loaded(NamedTuple):
 class Gpu:
     def __init__(self, index: int) -> None:
         self._index = index
-        self._loaded: dict[Program, _Loaded] = {}
+        self._loaded: dict[CudaProgram, _Loaded] = {}
         self._loading = threading.Lock()
         self._arch = nvidia.arch(index)
         self._shared_per_block = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
@@ -64,7 +64,7 @@ class Gpu:
             max_cluster,
         )
 
-    def resident_blocks(self, program: Program, launch: Launch) -> int:
+    def resident_blocks(self, program: CudaProgram, launch: LaunchShape) -> int:
         limits = self.limits
         if launch.shared_bytes > limits.shared_per_block or launch.cluster > limits.max_cluster:
             return 0
@@ -87,10 +87,10 @@ class Gpu:
                     raise
                 return 0
 
-    def spilled_bytes(self, program: Program) -> int:
+    def spilled_bytes(self, program: CudaProgram) -> int:
         return compiler.compile_program(program, self._arch).stack_bytes
 
-    def command(self, program: Program, launch: Launch, words: Sequence[Argument]) -> Run:
+    def command(self, program: CudaProgram, launch: LaunchShape, words: Sequence[Argument]) -> Run:
         function, parameter_bytes = self._load(program)
         if _WORD_BYTES * len(words) != parameter_bytes:
             raise TypeError(
@@ -99,15 +99,17 @@ class Gpu:
             )
         return Run(Loaded(self._index, int(function), launch_config(*launch)), words)
 
-    def launch(self, program: Program, launch: Launch, arguments: ctypes.Structure) -> None:
+    def launch(
+        self, program: CudaProgram, launch: LaunchShape, arguments: ctypes.Structure
+    ) -> None:
         words = memoryview(bytes(arguments)).cast("q").tolist()
         with torch.cuda.device(self._index):
-            issuer(Script([self.command(program, launch, words)]), self._index)([0, 0])
+            native_runner(CommandList([self.command(program, launch, words)]), self._index)([0, 0])
 
     def _attribute(self, name: str) -> int:
         return nvidia.attribute(self._index, name)
 
-    def _load(self, program: Program) -> _Loaded:
+    def _load(self, program: CudaProgram) -> _Loaded:
         with self._loading:
             if program not in self._loaded:
                 cubin = compiler.compile_program(program, self._arch)

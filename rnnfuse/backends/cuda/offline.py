@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rnnfuse.backends.cuda import compiler
-from rnnfuse.backends.cuda.device import Launch, Limits, Program
-from rnnfuse.backends.gpu.script import Argument, Run
+from rnnfuse.backends.cuda.device import CudaProgram, LaunchShape, Limits
+from rnnfuse.backends.gpu.commands import Argument, Run
 from rnnfuse.layer import BackendUnavailable
 
 # With no driver to ask, a well-known GPU stands for each architecture.
@@ -45,7 +45,7 @@ class OfflineDevice:
         typical = TYPICAL_LIMITS[self.arch]
         return typical._replace(multiprocessors=self.multiprocessors or typical.multiprocessors)
 
-    def resident_blocks(self, program: Program, launch: Launch) -> int:
+    def resident_blocks(self, program: CudaProgram, launch: LaunchShape) -> int:
         """A cautious estimate."""
         limits = self.limits
         if launch.cluster > limits.max_cluster:
@@ -63,11 +63,13 @@ class OfflineDevice:
         clusters_per_group = each * (_GROUP - 2) // launch.cluster
         return limits.multiprocessors // _GROUP * clusters_per_group * launch.cluster
 
-    def spilled_bytes(self, program: Program) -> int:
+    def spilled_bytes(self, program: CudaProgram) -> int:
         return compiler.compile_program(program, self.arch).stack_bytes
 
-    def command(self, program: Program, launch: Launch, words: Sequence[Argument]) -> Run:
+    def command(self, program: CudaProgram, launch: LaunchShape, words: Sequence[Argument]) -> Run:
         raise BackendUnavailable(f"{program.entry} was planned for an sm_{self.arch} GPU offline")
 
-    def launch(self, program: Program, launch: Launch, arguments: ctypes.Structure) -> None:
+    def launch(
+        self, program: CudaProgram, launch: LaunchShape, arguments: ctypes.Structure
+    ) -> None:
         self.command(program, launch, ())

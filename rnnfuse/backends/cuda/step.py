@@ -7,42 +7,42 @@ from math import prod
 
 from rnnfuse.backends.cuda import vectors
 from rnnfuse.backends.cuda.arguments import arguments, preamble
-from rnnfuse.backends.cuda.device import Device, Launch, Program
-from rnnfuse.backends.gpu.recurrence import Columns, Problem, Recurrence
-from rnnfuse.backends.gpu.script import (
-    TURN,
+from rnnfuse.backends.cuda.device import CudaProgram, Device, LaunchShape
+from rnnfuse.backends.gpu.commands import (
+    STEP,
     Address,
     Arena,
     Command,
     Copy,
     EachStep,
+    Gemm,
     Matrix,
     Number,
-    Product,
     Run,
     stacked,
 )
+from rnnfuse.backends.gpu.recurrence import EmittedColumns, Problem, RecurrenceArgs
 from rnnfuse.layer import state_dtype
 
 _WARP = 32
 _THREADS, _ROW_THREADS = 128, 256
 
-_Phases = dict[int, list[Product]]  # the products that come before each position
+_Phases = dict[int, list[Gemm]]  # the products that come before each position
 
 
-def _launch(problem: Problem) -> Launch:
+def _launch(problem: Problem) -> LaunchShape:
     """A norm needs its whole row in one block."""
     whole_warps = problem.hidden + -problem.hidden % _WARP
     threads = min(whole_warps, _ROW_THREADS if problem.cell.norms else _THREADS)
     blocks = 1 if problem.cell.norms else -(-problem.hidden // threads)
     shared_bytes = 8 * _WARP if problem.cell.norms else 0
-    return Launch((problem.batch, blocks, problem.directions), threads, shared_bytes)
+    return LaunchShape((problem.batch, blocks, problem.directions), threads, shared_bytes)
 
 
-def _program(problem: Problem, backward: bool) -> Program:
+def _program(problem: Problem, backward: bool) -> CudaProgram:
     entry = "step_backward" if backward else "step_forward"
     work = "Backward<Cell, Storage, Emission>" if backward else "Forward<Cell, Storage>"
-    return Program(
+    return CudaProgram(
         f"{preamble(problem)}"
         '#include "cuda/step.h"\n'
         "using namespace rnnfuse::step;\n"
@@ -62,17 +62,17 @@ class StepKernel:
     def __init__(self, problem: Problem, device: Device) -> None:
         self._problem, self._device = problem, device
 
-    def programs(self) -> dict[str, tuple[Program, Launch]]:
+    def programs(self) -> dict[str, tuple[CudaProgram, LaunchShape]]:
         problem, launch = self._problem, _launch(self._problem)
         forward, backward = (_program(problem, False), launch), (_program(problem, True), launch)
         sums = vectors.program(problem, problem.dtype)
         return {"inference": forward, "forward": forward, "backward": backward, "vectors": sums}
 
-    def commands(self, recurrence: Recurrence, scratch: Arena) -> list[Command | EachStep]:
+    def commands(self, recurrence: RecurrenceArgs, scratch: Arena) -> list[Command | EachStep]:
         problem = recurrence.problem
         cell, carried = problem.cell, state_dtype(problem.dtype)
         slot = problem.directions, problem.batch, problem.hidden
-        holds = recurrence.backward and -1 in Columns.of(cell, self.sums_vectors).adjoints
+        holds = recurrence.backward and -1 in EmittedColumns.of(cell, self.sums_vectors).adjoints
         sums = vectors.room_for_sums(recurrence, problem.batch, scratch)
         state = scratch.take(carried, cell.states + cell.held, *slot)
         held = scratch.take(carried, cell.adjoints, *slot) if holds else None
@@ -94,13 +94,13 @@ class StepKernel:
             phases = _phases(recurrence, joined, fed, products)
         step: list[Command] = []
         for position in sorted(phases):
-            step += *phases[position], kernel(TURN, position)
+            step += *phases[position], kernel(STEP, position)
         last = vectors.add_parts(self._device, recurrence, sums, problem.batch)
         return [*copies, kernel(0, 0), *([EachStep(step)] if step else []), *last]
 
 
 def _phases(
-    recurrence: Recurrence, matrices: list[list[Address]], fed: Address, products: Address
+    recurrence: RecurrenceArgs, matrices: list[list[Address]], fed: Address, products: Address
 ) -> _Phases:
     problem, backward = recurrence.problem, recurrence.backward
     cell, batch, hidden = problem.cell, problem.batch, problem.hidden
@@ -113,12 +113,12 @@ def _phases(
             sizes = (batch, rows, columns) if backward else (batch, columns, rows)
             position = cell.stages - 1 - entry.stage if backward else entry.stage + 1
             phases.setdefault(position, []).append(
-                Product(Matrix(fed + own, hidden), weights, Matrix(products + own, hidden), *sizes)
+                Gemm(Matrix(fed + own, hidden), weights, Matrix(products + own, hidden), *sizes)
             )
     return {position: stacked(apart) for position, apart in phases.items()}
 
 
-def _joined(recurrence: Recurrence, scratch: Arena) -> tuple[list[list[Address]], list[Copy]]:
+def _joined(recurrence: RecurrenceArgs, scratch: Arena) -> tuple[list[list[Address]], list[Copy]]:
     """Where each map's weights are once they lie in a row, and the copies that put them there."""
     problem = recurrence.problem
     sizes = [prod(problem.shape(entry)) for entry in problem.cell.maps]

@@ -7,15 +7,15 @@ from rnnfuse.backends.cuda.arguments import (
     preamble,
     summed_adjoints,
 )
-from rnnfuse.backends.cuda.device import Device, Launch, Program
-from rnnfuse.backends.gpu.recurrence import Problem, Recurrence, both_directions
-from rnnfuse.backends.gpu.script import Address, Arena, Run
+from rnnfuse.backends.cuda.device import CudaProgram, Device, LaunchShape
+from rnnfuse.backends.gpu.commands import Address, Arena, Run
+from rnnfuse.backends.gpu.recurrence import Problem, RecurrenceArgs, both_directions
 from rnnfuse.layer import state_dtype
 
 _WARP, _THREADS = 32, 256
 
 
-def room_for_sums(recurrence: Recurrence, parts: int, scratch: Arena) -> Address | None:
+def room_for_sums(recurrence: RecurrenceArgs, parts: int, scratch: Arena) -> Address | None:
     if not recurrence.backward:
         return None
     problem = recurrence.problem
@@ -23,7 +23,7 @@ def room_for_sums(recurrence: Recurrence, parts: int, scratch: Arena) -> Address
     return scratch.take(state_dtype(problem.dtype), *shape)
 
 
-def program(problem: Problem, parameter_dtype: torch.dtype) -> tuple[Program, Launch]:
+def program(problem: Problem, parameter_dtype: torch.dtype) -> tuple[CudaProgram, LaunchShape]:
     types = f"Cell, rnnfuse::StateOf<Storage>, {STORAGE_TYPES[parameter_dtype]}"
     source = (
         f"{preamble(problem)}"
@@ -35,11 +35,11 @@ def program(problem: Problem, parameter_dtype: torch.dtype) -> tuple[Program, La
     )
     grid = (-(-problem.hidden // _WARP), len(problem.cell.vectors), problem.directions)
     shared_bytes = _THREADS * state_dtype(problem.dtype).itemsize
-    return Program(source, "vector_gradients"), Launch(grid, _THREADS, shared_bytes)
+    return CudaProgram(source, "vector_gradients"), LaunchShape(grid, _THREADS, shared_bytes)
 
 
 def add_parts(
-    device: Device, recurrence: Recurrence, sums: Address | None, parts: int
+    device: Device, recurrence: RecurrenceArgs, sums: Address | None, parts: int
 ) -> list[Run]:
     if recurrence.vector_gradients is None:
         return []

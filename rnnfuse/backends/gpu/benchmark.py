@@ -12,9 +12,9 @@ from rnnfuse.accuracy import Case, Gate
 from rnnfuse.accuracy.outcomes import Named, map_floats, moved, run_eager
 from rnnfuse.backends import cuda
 from rnnfuse.backends.gpu import plan
-from rnnfuse.backends.gpu.plan import Config, Options, Timing, Timings
-from rnnfuse.backends.gpu.recurrence import Kernel, Recurrence
-from rnnfuse.backends.gpu.script import Arena, Command, EachStep, Run
+from rnnfuse.backends.gpu.commands import Arena, Command, EachStep, Run
+from rnnfuse.backends.gpu.plan import Config, KernelOptions, Timing, Timings
+from rnnfuse.backends.gpu.recurrence import Kernel, RecurrenceArgs
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.cells import Parameters
 from rnnfuse.layer import Layer, Needs, Results
@@ -54,7 +54,7 @@ class Benchmark:
 
     def precompile(self) -> None:
         """Uses every core, where `compile` would use one."""
-        is_plain = self.config.options == Options()
+        is_plain = self.config.options == KernelOptions()
         if is_plain and any(name.startswith("cuda/") for name in self._kernels):
             with suppress(RuntimeError):  # `compile` will meet it again, and name the kernel
                 cuda.precompile(self.config.problem)
@@ -149,7 +149,7 @@ class _NotLaunched:
     def sums_vectors(self) -> bool:
         return self.kernel.sums_vectors
 
-    def commands(self, recurrence: Recurrence, scratch: Arena) -> list[Command | EachStep]:
+    def commands(self, recurrence: RecurrenceArgs, scratch: Arena) -> list[Command | EachStep]:
         self.kernel.commands(recurrence, scratch)
         return [Run(lambda arguments, variables: None, ())]
 
@@ -179,9 +179,9 @@ def timed_lengths(values_a_step: int, steps: int) -> list[int]:
 
 
 def stopwatch(call: Call, device: torch.device) -> tuple[float, float]:
-    """The least seconds that the host takes to issue a call, and that the device takes to run it.
+    """The least seconds that the host takes to enqueue a call, and that the device takes to run it.
 
-    The device is kept busy while the host issues, so the events span no wait for a launch.
+    The device is kept busy while the host enqueues, so the events span no wait for a launch.
     """
     call()  # compiles, loads and allocates
     hosts: list[float] = []

@@ -13,7 +13,7 @@ from functools import cache
 import torch
 
 from rnnfuse import system
-from rnnfuse.backends.gpu.script import Argument, Matrix, Product
+from rnnfuse.backends.gpu.commands import Argument, Gemm, Matrix
 
 # From library_types.h and cublas_api.h.
 DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 14}
@@ -21,14 +21,14 @@ COMPUTE_32F, COMPUTE_64F, COMPUTE_32F_FAST_TF32 = 68, 70, 77
 MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 GEMM_DEFAULT = -1
 
-PRODUCT, SET_MATH = "cublasGemmStridedBatchedEx", "cublasSetMathMode"
+GEMM, SET_MATH = "cublasGemmStridedBatchedEx", "cublasSetMathMode"
 MAX_SIZE = 2**31 - 1
 _ALLOC_FAILED = 3
 
 _MATRIX = (c_void_p, c_int, c_int, c_longlong)  # address, type, leading and batch stride
 SIGNATURES = {
     SET_MATH: (c_void_p, c_int),
-    PRODUCT: (
+    GEMM: (
         *(c_void_p, c_int, c_int, c_int, c_int, c_int),  # handle, two transposes, m, n, k
         *(c_void_p, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX),  # alpha, A, B, beta, C
         *(c_int, c_int, c_int),  # batch count, compute type, algorithm
@@ -56,8 +56,8 @@ def check(function: str, status: int) -> None:
         raise RuntimeError(f"{function} failed with cuBLAS status {status}")
 
 
-def arguments(product: Product, tf32: bool) -> tuple[Argument, ...]:
-    """Those of `PRODUCT` that follow the handle."""
+def arguments(product: Gemm, tf32: bool) -> tuple[Argument, ...]:
+    """Those of `GEMM` that follow the handle."""
     a, b, out, m, k, n, accumulate, stack = product
     if any(isinstance(size, int) and size > MAX_SIZE for size in (m, k, n, a[1], b[1], out[1])):
         raise ValueError(f"cuBLAS takes sizes below 2^31, not those of {product}")

@@ -5,8 +5,8 @@ from math import prod
 
 from torch import Tensor
 
-from rnnfuse.backends.gpu.recurrence import Columns, Recurrence
-from rnnfuse.backends.gpu.script import Address, Arena, Matrix, Product, stacked
+from rnnfuse.backends.gpu.commands import Address, Arena, Gemm, Matrix, stacked
+from rnnfuse.backends.gpu.recurrence import EmittedColumns, RecurrenceArgs
 from rnnfuse.backends.gpu.variables import GRAD_X, GRADIENTS, ROWS, X_STRIDE, X, blocks_of
 from rnnfuse.layer import LayerSpec
 from rnnfuse.torch_private import copy_to_each
@@ -15,7 +15,7 @@ from rnnfuse.torch_private import copy_to_each
 class GradientLayout:
     """A layer's parameter gradients share one allocation, so one product can write to several."""
 
-    def __init__(self, spec: LayerSpec, columns: Columns) -> None:
+    def __init__(self, spec: LayerSpec, columns: EmittedColumns) -> None:
         self._spec, self._columns = spec, columns
         arena, dtype = Arena(GRADIENTS), spec.parameter_dtype
         shapes = spec.cell.parameter_shapes(spec.input_size, spec.hidden, spec.output_width)
@@ -30,25 +30,23 @@ class GradientLayout:
         self.elements = arena.bytes // dtype.itemsize
         self.blocks = blocks_of(spec, starts, dtype)
 
-    def of_matrices(self, recurrence: Recurrence) -> list[Product]:
+    def of_matrices(self, recurrence: RecurrenceArgs) -> list[Gemm]:
         spec, products = self._spec, []
         x, width = Matrix(Address(X, spec.dtype), X_STRIDE), spec.cell.inputs * spec.hidden
         for direction, start in enumerate(self.blocks.inputs):
             adjoints = self._column(recurrence, direction, 0)._replace(transposed=True)
             out = Matrix(start, spec.input_size)
-            products.append(Product(adjoints, x, out, width, ROWS, spec.input_size))
+            products.append(Gemm(adjoints, x, out, width, ROWS, spec.input_size))
         for direction in range(spec.directions):
             products += self._of_maps(recurrence, direction)
         return stacked(products)
 
-    def of_input(self, recurrence: Recurrence, matrices: list[Address]) -> list[Product]:
+    def of_input(self, recurrence: RecurrenceArgs, matrices: list[Address]) -> list[Gemm]:
         spec = self._spec
         size, width = spec.input_size, spec.cell.inputs * spec.hidden
         out = Matrix(Address(GRAD_X, spec.dtype), size)
         return [
-            Product(
-                self._column(recurrence, d, 0), Matrix(start, size), out, ROWS, width, size, d > 0
-            )
+            Gemm(self._column(recurrence, d, 0), Matrix(start, size), out, ROWS, width, size, d > 0)
             for d, start in enumerate(matrices)
         ]
 
@@ -65,7 +63,7 @@ class GradientLayout:
         if sources:
             copy_to_each(destinations, sources)
 
-    def _of_maps(self, recurrence: Recurrence, direction: int) -> Iterator[Product]:
+    def _of_maps(self, recurrence: RecurrenceArgs, direction: int) -> Iterator[Gemm]:
         """Neighbouring maps of one matrix and operand, with neighbouring adjoints, are one."""
         cell, run = self._spec.cell, None
         for entry, start in zip(cell.maps, self.blocks.matrices[direction], strict=True):
@@ -78,14 +76,14 @@ class GradientLayout:
                 continue
             if run:
                 yield run
-            run = Product(adjoint, operand, Matrix(start, columns), rows, ROWS, columns)
+            run = Gemm(adjoint, operand, Matrix(start, columns), rows, ROWS, columns)
         if run:
             yield run
 
-    def _column(self, recurrence: Recurrence, direction: int, column: int) -> Matrix:
+    def _column(self, recurrence: RecurrenceArgs, direction: int, column: int) -> Matrix:
         return self._slot(recurrence.emitted, self._columns.width, direction, column)
 
-    def _operand(self, recurrence: Recurrence, direction: int, operand: int) -> Matrix:
+    def _operand(self, recurrence: RecurrenceArgs, direction: int, operand: int) -> Matrix:
         cell = self._spec.cell
         if cell.taped[operand] >= 0:
             return self._slot(recurrence.tape, cell.tape, direction, cell.taped[operand])
@@ -98,7 +96,7 @@ class GradientLayout:
         return Matrix(start, self._spec.directions * slots * hidden)
 
 
-def _following(run: Product) -> tuple[Address, Matrix, Address]:
+def _following(run: Gemm) -> tuple[Address, Matrix, Address]:
     assert isinstance(run.m, int)
     assert isinstance(run.n, int)
     return run.a.start + run.m, run.b, run.out.start + run.m * run.n

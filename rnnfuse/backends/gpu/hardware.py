@@ -1,4 +1,4 @@
-"""What kind of GPU a device is, as far as PyTorch alone can tell."""
+"""What a GPU can do, as far as PyTorch alone can tell."""
 
 from functools import cache
 from importlib.util import find_spec

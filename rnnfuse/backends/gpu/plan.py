@@ -20,7 +20,7 @@ from rnnfuse.layer import Layer, LayerSpec
 _SMALLEST_BATCH = 8
 
 
-class Options(NamedTuple):
+class KernelOptions(NamedTuple):
     """The fields of an `accuracy.Case` that a kernel may be compiled differently for."""
 
     ragged: Literal["packed", "lengths"] | None = None
@@ -33,13 +33,13 @@ class Config(NamedTuple):
     """Layers that share a plan: any length, and any batch up to the same power of two."""
 
     problem: Problem
-    options: Options
+    options: KernelOptions
     sources: tuple[str, ...]  # of kernels: "cuda", "triton" or both
     training: bool
 
     @classmethod
     def of(cls, spec: LayerSpec, sources: tuple[str, ...], training: bool) -> "Config":
-        options = Options(spec.ragged, spec.resets, spec.dropout, spec.sequences > 1)
+        options = KernelOptions(spec.ragged, spec.resets, spec.dropout, spec.sequences > 1)
         problem = Problem.of(as_run(spec))._replace(batch=batch_ceiling(spec.size))
         return cls(problem, options, sources, training)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from rnnfuse.backends.gpu.script import Address, Arena, Command, EachStep, Number
+from rnnfuse.backends.gpu.commands import Address, Arena, Command, EachStep, Number
 from rnnfuse.cells.cell import Cell, Map
 from rnnfuse.layer import Layer, LayerSpec
 
@@ -49,7 +49,7 @@ def problem_of(layer: Layer) -> Problem:
     return Problem.of(LayerSpec.of(layer))
 
 
-class Columns(NamedTuple):
+class EmittedColumns(NamedTuple):
     """Which slot of a row backward writes each adjoint and operand to; -1 for none."""
 
     adjoints: tuple[int, ...]
@@ -57,7 +57,7 @@ class Columns(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, cell: Cell, sums_vectors: bool) -> "Columns":
+    def of(cls, cell: Cell, sums_vectors: bool) -> "EmittedColumns":
         """Only what is read afterwards. An operand that is on the tape is read there."""
         read = {*range(cell.inputs), *(entry.adjoint for entry in cell.maps)}
         if not sums_vectors:
@@ -71,7 +71,7 @@ class Columns(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class RecurrenceArgs:
     """One pass. Backward has the gradients of the states and sequences in their place.
 
     Sequence b has `lengths[b]` steps, or `STEPS`. At its step s it is at time t = s, or in a
@@ -101,7 +101,7 @@ class Recurrence:
 
     inputs: Address | None = None  # forward: storage [rows, D, cell.inputs, H]
     shares_inputs: bool = False  # then those lack the D
-    emitted: Address | None = None  # backward: storage [rows, D, Columns.width, H], written
+    emitted: Address | None = None  # backward: storage [rows, D, EmittedColumns.width, H], written
     # Backward, if they are wanted and the kernel `sums_vectors`: shaped like `vectors`, written.
     vector_gradients: list[list[Address]] | None = None
 
@@ -122,5 +122,5 @@ class Kernel(Protocol):
     def sums_vectors(self) -> bool:
         """Whether it gives the gradients of biases and gains, or only writes their adjoints."""
 
-    def commands(self, recurrence: Recurrence, scratch: Arena) -> list[Command | EachStep]:
+    def commands(self, recurrence: RecurrenceArgs, scratch: Arena) -> list[Command | EachStep]:
         """Compiles and loads what they need. Each call gets its own `scratch`, uninitialised."""

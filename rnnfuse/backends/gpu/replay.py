@@ -1,4 +1,4 @@
-"""Runs a script from Python, with PyTorch's products: on AMD's GPUs, and for emulated kernels."""
+"""Runs a command list from Python, with PyTorch's matmul: for AMD's GPUs and emulated kernels."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnfuse.backends.gpu.script import (
+from rnnfuse.backends.gpu.commands import (
+    STEP,
     STEPS,
-    TURN,
     Address,
     Argument,
     Command,
+    CommandList,
+    Gemm,
     Matrix,
     Number,
-    Product,
     Run,
-    Script,
     Size,
     Variables,
     Zero,
@@ -25,25 +25,25 @@ from rnnfuse.backends.gpu.script import (
 
 @dataclass(frozen=True)
 class Replayer:
-    script: Script
+    command_list: CommandList
     device: torch.device
 
     def __call__(self, variables: Variables) -> bool:
         """False, with nothing done, if a tensor is misaligned."""
-        for variable, size in self.script.alignments:
+        for variable, size in self.command_list.alignments:
             if variables[variable] is not None and variables[variable].data_ptr() % size:
                 return False
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1), torch.no_grad():
-            for repeated, commands in self.script.sections():
-                for turn in range(variables[STEPS.variable] if repeated else 1):
-                    variables[TURN.variable] = turn
+            for repeated, commands in self.command_list.sections():
+                for step in range(variables[STEPS.variable] if repeated else 1):
+                    variables[STEP.variable] = step
                     for command in commands:
                         self._run(command, variables)
         return True
 
     def _run(self, command: Command, variables: Variables) -> None:
-        if isinstance(command, Product):
-            _multiply(command, variables, self.script.tf32)
+        if isinstance(command, Gemm):
+            _multiply(command, variables, self.command_list.tf32)
         elif isinstance(command, Run):
             assert callable(command.kernel)
             command.kernel(command.arguments, variables)
@@ -72,7 +72,7 @@ def memory_at(start: Address, variables: Variables) -> Tensor:
     return vector.set_(storage, first, (storage.nbytes() // size - first,))
 
 
-def _multiply(product: Product, variables: Variables, tf32: bool) -> None:
+def _multiply(product: Gemm, variables: Variables, tf32: bool) -> None:
     def view(matrix: Matrix, *sizes: Number) -> Tensor:
         shape = (product.stack, *(word_of(size, variables) for size in sizes))
         strides = (word_of(matrix.leading, variables), 1)[:: -1 if matrix.transposed else 1]

@@ -1,7 +1,7 @@
 """A layer around a GPU recurrence: the products over the whole sequence, before and after it.
 
-Each pass is laid out once, as a script. A call then only allocates, lists its tensors and runs
-that script. Nothing here waits for the device.
+Each pass is built once, as a command list. A call then only allocates, lists its tensors and runs
+those commands. Nothing here waits for the device.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rnnfuse.backends.gpu.commands import (
+    Address,
+    Arena,
+    CommandList,
+    Gemm,
+    Loaded,
+    Matrix,
+    Run,
+    Variables,
+)
 from rnnfuse.backends.gpu.cublas import MAX_SIZE
 from rnnfuse.backends.gpu.gradients import GradientLayout
 from rnnfuse.backends.gpu.packing import packed_tables
-from rnnfuse.backends.gpu.recurrence import Columns, Kernel
+from rnnfuse.backends.gpu.recurrence import EmittedColumns, Kernel
 from rnnfuse.backends.gpu.replay import Replayer
-from rnnfuse.backends.gpu.script import (
-    Address,
-    Arena,
-    Loaded,
-    Matrix,
-    Product,
-    Run,
-    Script,
-    Variables,
-)
 from rnnfuse.backends.gpu.variables import (
     GRADIENTS,
     PER_ROW,
@@ -57,7 +57,7 @@ class KernelBackend(Backend):
     narrow_state = True
 
     def prepare(self, spec: LayerSpec) -> Kernels:
-        return ScriptedLayer(self.kernel, spec)
+        return GpuLayer(self.kernel, spec)
 
     def explain(self, layer: Layer) -> str:
         return self.kernel.name
@@ -72,12 +72,12 @@ class _Bound(NamedTuple):
     scratch: int  # in elements of the input's dtype
 
 
-class ScriptedLayer:
+class GpuLayer:
     """`Kernels` for one kernel. A pass is compiled and laid out when it is first needed."""
 
     def __init__(self, kernel: Kernel, spec: LayerSpec) -> None:
         self.kernel, self._spec, cell = kernel, spec, spec.cell
-        columns = Columns.of(cell, kernel.sums_vectors)
+        columns = EmittedColumns.of(cell, kernel.sums_vectors)
         self._gradients = GradientLayout(spec, columns)
         self._tape_shape = spec.directions, cell.tape, spec.hidden
         self._emitted_shape = spec.directions, columns.width, spec.hidden
@@ -203,7 +203,7 @@ class ScriptedLayer:
             *(offsets, lengths, batch.restarts, *others, *parameters),
         ]
         if not chosen.run(variables):
-            _run_awkward(chosen, variables, spec.device)
+            _run_realigned(chosen, variables, spec.device)
 
     def _lay_out(self, which: Pass) -> _Bound:
         spec, layout, scratch = self._spec, self._gradients, Arena(SCRATCH)
@@ -217,32 +217,34 @@ class ScriptedLayer:
             if self.kernel.sums_vectors and has_vectors:
                 recurrence = replace(recurrence, vector_gradients=layout.blocks.vectors)
         before, after = ([p for p in some if 0 not in (p.k, p.n)] for some in (before, after))
-        script = Script([*before, *self.kernel.commands(recurrence, scratch), *after], spec.tf32)
+        command_list = CommandList(
+            [*before, *self.kernel.commands(recurrence, scratch), *after], spec.tf32
+        )
 
-        launches = script.each(Run)
+        launches = command_list.each(Run)
         alignments = {
             argument.variable: recurrence.problem.alignment(argument.dtype)
             for launch in launches
             for argument in launch.arguments
             if isinstance(argument, Address) and argument.dtype.is_floating_point
         }
-        script = script._replace(alignments=sorted(alignments.items()))
-        run: Callable[[Variables], bool] = Replayer(script, spec.device)
+        command_list = command_list._replace(alignments=sorted(alignments.items()))
+        run: Callable[[Variables], bool] = Replayer(command_list, spec.device)
         if isinstance(launches[0].kernel, Loaded):
-            from rnnfuse.backends.gpu.issue import issuer
+            from rnnfuse.backends.gpu.native import native_runner
 
-            run = issuer(script, launches[0].kernel.gpu)
-        bound = _Bound(run, script.alignments, scratch.bytes // spec.dtype.itemsize)
+            run = native_runner(command_list, launches[0].kernel.gpu)
+        bound = _Bound(run, command_list.alignments, scratch.bytes // spec.dtype.itemsize)
         return self._passes.setdefault(which, bound)
 
 
-def _input_products(spec: LayerSpec) -> list[Product]:
+def _input_products(spec: LayerSpec) -> list[Gemm]:
     size, width = spec.input_size, spec.cell.inputs * spec.hidden
     x, inputs = Matrix(Address(X, spec.dtype), X_STRIDE), Address(PER_ROW, spec.dtype)
     products = []
     for direction, start in enumerate(parameters_of(spec).inputs):
         out = Matrix(inputs + direction * width, spec.directions * width)
-        products.append(Product(x, Matrix(start, size, transposed=True), out, ROWS, size, width))
+        products.append(Gemm(x, Matrix(start, size, transposed=True), out, ROWS, size, width))
     return products
 
 
@@ -258,7 +260,7 @@ def _cast(parameters: Parameters, like: Tensor) -> Parameters:
     return copies
 
 
-def _run_awkward(chosen: _Bound, variables: Variables, device: torch.device) -> None:
+def _run_realigned(chosen: _Bound, variables: Variables, device: torch.device) -> None:
     """For a GPU that is not the current one, or views that start between two of a kernel's loads.
 
     What a kernel writes to is never such a view: it is whole rows of a fresh tensor.

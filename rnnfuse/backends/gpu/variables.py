@@ -1,15 +1,15 @@
-"""The variables of a layer's scripts, and where in them a kernel finds each thing."""
+"""The variables of a layer's command lists, and where in them a kernel finds each thing."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from rnnfuse.backends.gpu.recurrence import Problem, Recurrence
-from rnnfuse.backends.gpu.script import STEPS, Address, Size
+from rnnfuse.backends.gpu.commands import STEPS, Address, Size
+from rnnfuse.backends.gpu.recurrence import Problem, RecurrenceArgs
 from rnnfuse.layer import LayerSpec, state_dtype
 
-# After `TURN` and `STEPS`. `NOTHING` is always `None`. `PER_ROW` is the inputs after their product,
+# After `STEP` and `STEPS`. `NOTHING` is always `None`. `PER_ROW` is the inputs after their product,
 # or what backward emits.
 ROWS, X_STRIDE = Size(2), Size(3)
 NOTHING, X, PER_ROW, SCRATCH, TAPE = range(4, 9)
@@ -50,7 +50,7 @@ def parameters_of(spec: LayerSpec) -> Blocks:
 
 
 class Pass(NamedTuple):
-    """What tells a layer's scripts apart."""
+    """What tells a layer's command lists apart."""
 
     backward: bool
     one_step: bool
@@ -60,7 +60,7 @@ class Pass(NamedTuple):
     needs_x: bool
 
 
-def recurrence_of(spec: LayerSpec, which: Pass) -> Recurrence:
+def recurrence_of(spec: LayerSpec, which: Pass) -> RecurrenceArgs:
     states, parameters, backward = spec.cell.states, parameters_of(spec), which.backward
     widths = spec.cell.state_widths(spec.hidden, spec.output_width)
 
@@ -74,7 +74,7 @@ def recurrence_of(spec: LayerSpec, which: Pass) -> Recurrence:
 
     first_sequence = ENTERING + 2 * states
     sequences = range(first_sequence, first_sequence + spec.sequences) or [NOTHING]
-    return Recurrence(
+    return RecurrenceArgs(
         problem=Problem.of(spec),
         backward=backward,
         one_step=which.one_step,

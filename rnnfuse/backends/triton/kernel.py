@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from triton import cdiv
 
-from rnnfuse.backends.gpu.recurrence import Problem, Recurrence, both_directions
-from rnnfuse.backends.gpu.script import (
+from rnnfuse.backends.gpu.commands import (
+    STEP,
     STEPS,
-    TURN,
     Address,
     Arena,
     Command,
@@ -15,6 +14,7 @@ from rnnfuse.backends.gpu.script import (
     Number,
     Run,
 )
+from rnnfuse.backends.gpu.recurrence import Problem, RecurrenceArgs, both_directions
 from rnnfuse.backends.triton.launch import command
 from rnnfuse.backends.triton.specialise import specialise
 from rnnfuse.backends.triton.target import Target
@@ -40,7 +40,7 @@ class TritonKernel:
         tier, units, sequences, depth, warps, *_ = self.tiling
         return f"triton/{tier} tile={units}x{sequences}x{depth} warps={warps}"
 
-    def commands(self, recurrence: Recurrence, scratch: Arena) -> list[Command | EachStep]:
+    def commands(self, recurrence: RecurrenceArgs, scratch: Arena) -> list[Command | EachStep]:
         problem, tiling, backward = recurrence.problem, self.tiling, recurrence.backward
         spec, passes = specialise(problem, backward, tiling, self.target), passes_of(problem.cell)
         buffers = Buffers(
@@ -75,7 +75,7 @@ class TritonKernel:
             given = (turn, *arguments), (*constants, position)
             return command(problem, self.target, grid, tiling.warps, *given)
 
-        phases = [run(TURN, position) for position in range(1, len(spec.stages) * stepped)]
+        phases = [run(STEP, position) for position in range(1, len(spec.stages) * stepped)]
         return [run(0, 0), EachStep(phases)] if phases else [run(0, 0)]
 
 

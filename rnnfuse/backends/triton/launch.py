@@ -1,4 +1,4 @@
-"""From the arguments of `entry.recurrence` to a command of a script.
+"""From the arguments of `entry.recurrence` to a command of a command list.
 
 Kernels are compiled ahead of their tensors, for a signature that holds at every call. On NVIDIA's
 GPUs they are then loaded and launched like the CUDA ones, so Triton's own driver is never set up.
@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from rnnfuse.backends.gpu.commands import Address, Argument, Loaded, Run, Variables
 from rnnfuse.backends.gpu.recurrence import Problem
 from rnnfuse.backends.gpu.replay import memory_at, word_of
-from rnnfuse.backends.gpu.script import Address, Argument, Loaded, Run, Variables
 from rnnfuse.backends.triton.target import Target
 from rnnfuse.triton_kernels.entry import recurrence
 from rnnfuse.triton_kernels.language import INTERPRETED
@@ -44,7 +44,7 @@ def command(
     arguments: tuple[Any, ...],
     constants: tuple[Any, ...],
 ) -> Run:
-    """`arguments` are those of a script, in tuples. `constants` are the kernel's last ones."""
+    """`arguments` are a command's, in tuples. `constants` are the kernel's last ones."""
     words = [leaf for _, leaf in _leaves(arguments) if leaf is not None]
     if INTERPRETED:
 
@@ -106,7 +106,9 @@ def _compile(
     fuses_multiply_add: bool,
 ) -> Any:
     signature = (*types, *["constexpr"] * len(constants))
-    known: dict[Path, Any] = {path: None for path, kind in _leaves(types) if kind == "constexpr"}
+    known: dict[Path, Any] = {
+        path: None for path, type_name in _leaves(types) if type_name == "constexpr"
+    }
     known |= {(index,): value for index, value in enumerate(constants, len(types))}
     source = ASTSource(
         recurrence,

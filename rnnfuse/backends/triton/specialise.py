@@ -4,10 +4,10 @@ import torch
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
-from rnnfuse.backends.gpu.recurrence import Columns, Problem
+from rnnfuse.backends.gpu.recurrence import EmittedColumns, Problem
 from rnnfuse.backends.triton.target import Target
 from rnnfuse.backends.triton.tiling import Tiling, rounds_to_tf32
-from rnnfuse.cells.cell import NORM_KINDS, Cell
+from rnnfuse.cells.cell import NORM_REDUCTIONS, Cell
 from rnnfuse.layer import state_dtype
 from rnnfuse.triton_kernels.cells import passes_of
 from rnnfuse.triton_kernels.fragments import tile_shape
@@ -23,7 +23,7 @@ _TYPES = {
 
 def specialise(problem: Problem, backward: bool, tiling: Tiling, target: Target) -> Spec:
     cell, hidden, dtype = problem.cell, problem.hidden, problem.dtype
-    tf32, columns = rounds_to_tf32(problem, target), Columns.of(cell, sums_vectors=False)
+    tf32, columns = rounds_to_tf32(problem, target), EmittedColumns.of(cell, sums_vectors=False)
     # The tiled loops need a stage to end a step in and another to begin the next.
     stages = tuple(range(max(cell.stages, 2)))[:: -1 if backward else 1]
     unit_tiles = cdiv(hidden, tiling.units)
@@ -77,8 +77,10 @@ def _exchanges(cell: Cell, stages: tuple[int, ...], backward: bool) -> tuple[Exc
     exchanges = []
     fed_before = products_before = norms_before = 0
     for stage in stages:
-        feeder = stage - 1 if backward else stage
-        maps = [(m, entry.operand) for m, entry in enumerate(cell.maps) if entry.stage == feeder]
+        source_stage = stage - 1 if backward else stage
+        maps = [
+            (m, entry.operand) for m, entry in enumerate(cell.maps) if entry.stage == source_stage
+        ]
         operands = sorted({operand for _, operand in maps})
         products: tuple[tuple[tuple[int, int], ...], ...]
         if backward:  # each map's gradient is fed, and each operand sums those of its maps
@@ -88,10 +90,12 @@ def _exchanges(cell: Cell, stages: tuple[int, ...], backward: bool) -> tuple[Exc
             )
         else:
             products = tuple(((m, operands.index(operand)),) for m, operand in maps)
-        norms = tuple(norm.values for norm in cell.norms if norm.stage == feeder)
-        kinds = tuple(NORM_KINDS[norm.kind] for norm in cell.norms if norm.stage == feeder)
+        norms = tuple(norm.values for norm in cell.norms if norm.stage == source_stage)
+        reductions = tuple(
+            NORM_REDUCTIONS[norm.reduction] for norm in cell.norms if norm.stage == source_stage
+        )
         exchanges.append(
-            Exchange(products, norms, kinds, fed_before, products_before, norms_before)
+            Exchange(products, norms, reductions, fed_before, products_before, norms_before)
         )
         fed_before += len(maps if backward else operands)
         products_before += len(products)

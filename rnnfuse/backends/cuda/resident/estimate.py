@@ -31,10 +31,10 @@ _BYTES_PER_CYCLE = {"block": _SHARED_BYTES_PER_CYCLE, "cluster": 32, "grid": 48}
 _L2_BYTES_PER_CYCLE = 24  # for each multiprocessor, when all of them ask
 _DRAM_BYTES_PER_CYCLE = 12  # for each multiprocessor: about 2.8 TB/s
 _L2_BYTES_KEPT = 200_000  # for each multiprocessor: half of L2, as each half copies the other
-_CLUSTER_GROUP = 16  # multiprocessors that can be counted on to share clusters
+_GPC_SIZE = 16  # multiprocessors that can be counted on to share clusters
 _THREADS_AT_FULL_REGISTERS = 256
 
-# What the host takes to issue one, about 2.5 and 6 us. The step tier is not a captured graph.
+# What the host takes to launch one, about 2.5 and 6 us. The step tier is not a captured graph.
 _LAUNCH_CYCLES, _LIBRARY_CALL_CYCLES = 4400, 10500
 _LIBRARY_FMAS_PER_CYCLE = {2: 1200, 4: 600}  # on a multiprocessor, by the bytes of an operand
 _STRICT_FMAS_PER_CYCLE = 100
@@ -42,19 +42,19 @@ _STRICT_FMAS_PER_CYCLE = 100
 
 def batch_cycles(tiling: Tiling, variant: Variant, limits: Limits) -> float:
     """To advance the whole batch by a step."""
-    teams = limits.multiprocessors // tiling.blocks
+    groups = limits.multiprocessors // tiling.blocks
     if tiling.tier == "cluster":
-        groups = limits.multiprocessors // (_CLUSTER_GROUP + 2)
-        teams = max(1, groups * (_CLUSTER_GROUP // tiling.blocks))
-    per_team = ceil_div(tiling.jobs(tiling.problem), teams)
-    together = min(per_team, max(1, _THREADS_AT_FULL_REGISTERS // tiling.threads))
-    on_chip = ceil_div(per_team, together) * step_cycles(tiling, variant, limits, together)
+        gpcs = limits.multiprocessors // (_GPC_SIZE + 2)
+        groups = max(1, gpcs * (_GPC_SIZE // tiling.blocks))
+    per_group = ceil_div(tiling.jobs(tiling.problem), groups)
+    together = min(per_group, max(1, _THREADS_AT_FULL_REGISTERS // tiling.threads))
+    on_chip = ceil_div(per_group, together) * step_cycles(tiling, variant, limits, together)
     # Prefetching hides the shorter of the two, less well the closer they are.
     return hypot(on_chip, _streaming_cycles(tiling.problem, variant.backward, limits))
 
 
 def step_cycles(tiling: Tiling, variant: Variant, limits: Limits, together: int = 1) -> float:
-    """Of one team, with `together` blocks on each multiprocessor."""
+    """Of one group, with `together` blocks on each multiprocessor."""
     cell, memory = tiling.problem.cell, plan_memory(tiling, variant, limits)
     warps = tiling.threads // LANES * together
     owners = tiling.tiles * min(tiling.split, tiling.quads) * together

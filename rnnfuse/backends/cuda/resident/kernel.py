@@ -7,20 +7,20 @@ import torch
 
 from rnnfuse.backends.cuda import vectors
 from rnnfuse.backends.cuda.arguments import arguments, preamble
-from rnnfuse.backends.cuda.device import Device, Launch, Program
+from rnnfuse.backends.cuda.device import CudaProgram, Device, LaunchShape
 from rnnfuse.backends.cuda.resident.memory import Mailboxes, Memory, plan_memory, shelve_more
 from rnnfuse.backends.cuda.resident.tiling import Tier, Tiling, Variant, ceil_div
-from rnnfuse.backends.gpu.recurrence import Recurrence
-from rnnfuse.backends.gpu.script import Arena, Command, EachStep, Zero
+from rnnfuse.backends.gpu.commands import Arena, Command, EachStep, Zero
+from rnnfuse.backends.gpu.recurrence import RecurrenceArgs
 
 _PLAIN = {"inference": Variant(), "forward": Variant(save=True), "backward": Variant(backward=True)}
 _ATTEMPTS = 4  # to compile a kernel that does not spill
 
 
 class Build(NamedTuple):
-    program: Program
-    launch: Launch  # of one team
-    workspace_bytes: int  # of one team
+    program: CudaProgram
+    launch: LaunchShape  # of one group
+    workspace_bytes: int  # of one group
 
 
 class ResidentKernel:
@@ -28,16 +28,16 @@ class ResidentKernel:
 
     def __init__(self, tiling: Tiling, device: Device) -> None:
         self.tiling, self.device, self.tier = tiling, device, tiling.tier
-        team = "" if tiling.blocks == 1 else f" blocks={tiling.blocks} split={tiling.split}"
-        self.name = f"cuda/{tiling.tier}{team} rows={tiling.rows}"
+        group = "" if tiling.blocks == 1 else f" blocks={tiling.blocks} split={tiling.split}"
+        self.name = f"cuda/{tiling.tier}{group} rows={tiling.rows}"
         self._builds: dict[Variant, Build] = {}
 
-    def programs(self) -> dict[str, tuple[Program, Launch]]:
+    def programs(self) -> dict[str, tuple[CudaProgram, LaunchShape]]:
         with ThreadPoolExecutor() as pool:
             builds = dict(zip(_PLAIN, pool.map(self.build, _PLAIN.values()), strict=True))
         return {name: build[:2] for name, build in builds.items()}
 
-    def commands(self, recurrence: Recurrence, scratch: Arena) -> list[Command | EachStep]:
+    def commands(self, recurrence: RecurrenceArgs, scratch: Arena) -> list[Command | EachStep]:
         tiling, problem = self.tiling, recurrence.problem
         program, launch, workspace_bytes = self.build(
             Variant(
@@ -49,21 +49,21 @@ class ResidentKernel:
                 all_states=len(recurrence.sequences) > 1,
             )
         )
-        resident_teams = self.device.resident_blocks(program, launch) // tiling.blocks
-        if not resident_teams:
+        resident_groups = self.device.resident_blocks(program, launch) // tiling.blocks
+        if not resident_groups:
             raise RuntimeError(f"{self.name} does not fit on this GPU: {launch}")
         parts = ceil_div(problem.batch, tiling.rows) * (tiling.quads // tiling.owned)
         sums = vectors.room_for_sums(recurrence, parts, scratch)
         jobs = tiling.jobs(problem)
-        teams, workspace = jobs, None
+        groups, workspace = jobs, None
         if self.tier == "grid":
-            teams = min(jobs, resident_teams)
-            workspace = scratch.take(torch.uint8, teams, workspace_bytes)
+            groups = min(jobs, resident_groups)
+            workspace = scratch.take(torch.uint8, groups, workspace_bytes)
         commands: list[Command | EachStep] = []
-        for first_job in range(0, jobs, teams):
+        for first_job in range(0, jobs, groups):
             if workspace:
-                commands.append(Zero(workspace, teams * workspace_bytes))
-            grid = (min(teams, jobs - first_job) * tiling.blocks, 1, 1)
+                commands.append(Zero(workspace, groups * workspace_bytes))
+            grid = (min(groups, jobs - first_job) * tiling.blocks, 1, 1)
             words = [*arguments(recurrence, sums), workspace, first_job]
             commands.append(self.device.command(program, launch._replace(grid=grid), words))
         return [*commands, *vectors.add_parts(self.device, recurrence, sums, parts)]
@@ -112,8 +112,8 @@ class ResidentKernel:
             "  run<Config>(args);\n"
             "}\n"
         )
-        launch = team_launch(self.tier, tiling.blocks, tiling.threads, memory.shared_bytes)
-        return Build(Program(source, entry), launch, memory.mailboxes.workspace_bytes)
+        launch = group_launch(self.tier, tiling.blocks, tiling.threads, memory.shared_bytes)
+        return Build(CudaProgram(source, entry), launch, memory.mailboxes.workspace_bytes)
 
 
 def plan_source(tier: Tier, blocks: int, threads: int, mailboxes: Mailboxes) -> str:
@@ -138,9 +138,9 @@ def plan_source(tier: Tier, blocks: int, threads: int, mailboxes: Mailboxes) -> 
     )
 
 
-def team_launch(tier: Tier, blocks: int, threads: int, shared_bytes: int) -> Launch:
+def group_launch(tier: Tier, blocks: int, threads: int, shared_bytes: int) -> LaunchShape:
     cluster = blocks if tier == "cluster" else 1
-    return Launch((blocks, 1, 1), threads, shared_bytes, cluster, cooperative=tier == "grid")
+    return LaunchShape((blocks, 1, 1), threads, shared_bytes, cluster, cooperative=tier == "grid")
 
 
 def _literal(value: int) -> str:

@@ -55,7 +55,7 @@ class Channel(NamedTuple):
 class Mailboxes(NamedTuple):
     channels: list[Channel]
     shared_bytes: int
-    workspace_bytes: int  # of a team
+    workspace_bytes: int  # of a group
 
 
 class Memory(NamedTuple):
@@ -127,14 +127,14 @@ def working_registers(tiling: Tiling, variant: Variant, mailboxes: Mailboxes) ->
 
 def traffic(tiling: Tiling, backward: bool) -> list[Traffic]:
     """After each stage but the last: operands, partial products, and the sums of norms."""
-    cell, team, lossy = tiling.problem.cell, tiling.blocks > 1, tiling.tensor_cores
+    cell, group, lossy = tiling.problem.cell, tiling.blocks > 1, tiling.tensor_cores
     tf32 = tiling.tensor_cores and tiling.problem.dtype.itemsize == 4
     steps = tiling.block_steps if backward else tiling.share_steps
     strip = ceil_div(steps * tiling.quads, 2) * 8 * STEP_BYTES
     partial = tiling.tiles * tiling.quads * LANES * _PAIR_BYTES
     sources = tiling.blocks if backward else tiling.split
     totals = tiling.blocks * tiling.tiles * tiling.rows * _PAIR_BYTES
-    exact = any(norm.kind for norm in cell.norms)  # a maximum must equal one of its values
+    exact = any(norm.reduction for norm in cell.norms)  # a maximum must equal one of its values
     channels = []
     for stage in range(cell.stages - 1):
         maps = [entry for entry in cell.maps if entry.stage == stage]
@@ -147,9 +147,9 @@ def traffic(tiling: Tiling, backward: bool) -> list[Traffic]:
         # until the step ends, unless the barrier that adds up a split product comes first.
         lingers = tiling.split == 1 and not backward
         channels += [
-            Traffic(strips * strip, team and not backward, 1, tf32, lingers),
+            Traffic(strips * strip, group and not backward, 1, tf32, lingers),
             Traffic(sources * results * partial * (sources > 1), backward, sources, lossy),
-            Traffic(norms * totals, team, 1, lossy and not exact),
+            Traffic(norms * totals, group, 1, lossy and not exact),
         ]
     return [channel if channel.bytes else Traffic() for channel in channels]
 

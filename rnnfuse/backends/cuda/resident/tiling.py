@@ -35,9 +35,9 @@ class Variant(NamedTuple):
 class Tiling:
     problem: Problem
     tier: Tier
-    blocks: int  # in a team
+    blocks: int  # in a group
     split: int  # warps for each tile
-    rows: int  # sequences of a team
+    rows: int  # sequences of a group
 
     @property
     def tiles(self) -> int:

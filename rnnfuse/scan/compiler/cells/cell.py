@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from rnnfuse import disk_cache
-from rnnfuse.cells.cell import NORM_KINDS, Cell, Generated
+from rnnfuse.cells.cell import NORM_REDUCTIONS, Cell, Generated
 from rnnfuse.cells.limits import TooLarge
 from rnnfuse.reference import State
 from rnnfuse.scan.compiler.cells import emit
@@ -158,5 +158,5 @@ def _layout(numbering: Numbering, schedule: Schedule, numbers: int) -> dict[str,
         ],
         "vectors": [(k, schedule.adjoint(v)) for k, run in enumerate(tensors) for v in run]
         + [(len(tensors), 0)] * numbers,
-        "norms": [(stage[value], 1, NORM_KINDS.index(value.op)) for value in numbering.totals],
+        "norms": [(stage[value], 1, NORM_REDUCTIONS.index(value.op)) for value in numbering.totals],
     }

@@ -6,7 +6,7 @@ Only slot numbers, primitives and small halves are written, and so nothing of th
 from collections.abc import Iterator
 from typing import Any
 
-from rnnfuse.cells.cell import NORM_KINDS
+from rnnfuse.cells.cell import NORM_REDUCTIONS
 from rnnfuse.scan.compiler.cells.stages import Stage
 from rnnfuse.scan.compiler.expressions import INFIX, SELECTIONS, Value
 
@@ -73,7 +73,7 @@ def _cpp_layout(layout: dict[str, Any]) -> Iterator[str]:
     for tensor, adjoint in layout["vectors"]:
         yield f"cell.add_vectors({tensor}, 1, {adjoint});"
     for stage, values, kind in layout["norms"]:
-        yield f"cell.add_norm({{{stage}, {values}, Norm::k{NORM_KINDS[kind].title()}}});"
+        yield f"cell.add_norm({{{stage}, {values}, Norm::k{NORM_REDUCTIONS[kind].title()}}});"
 
 
 def _cpp_stages(stages: list[Stage]) -> Iterator[str]:

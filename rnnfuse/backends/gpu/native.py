@@ -1,4 +1,4 @@
-"""Runs a script on an NVIDIA GPU, through the native loop of `csrc/cuda/issue.h`."""
+"""Runs a command list on an NVIDIA GPU, through the C++ loop of `csrc/cuda/command_list.h`."""
 
 from collections.abc import Callable
 
@@ -6,14 +6,14 @@ import torch
 
 from rnnfuse import _cpu
 from rnnfuse.backends.gpu import cublas, nvidia
-from rnnfuse.backends.gpu.script import (
+from rnnfuse.backends.gpu.commands import (
     Address,
     Argument,
     Command,
+    CommandList,
+    Gemm,
     Loaded,
-    Product,
     Run,
-    Script,
     Size,
     Variables,
     Zero,
@@ -21,9 +21,9 @@ from rnnfuse.backends.gpu.script import (
 from rnnfuse.layer.tensors import reader
 from rnnfuse.torch_private import cuda_getters
 
-# In the order of `Function` in issue.h.
+# In the order of `Function` in command_list.h.
 _FUNCTIONS = (
-    cublas.PRODUCT,
+    cublas.GEMM,
     "cuLaunchKernelEx",
     "cuMemsetD8Async",
     "cuMemcpyDtoDAsync_v2",
@@ -32,31 +32,31 @@ _FUNCTIONS = (
     "cuCtxPopCurrent_v2",
     "cuThreadExchangeStreamCaptureMode",
 )
-_PRODUCT, _LAUNCH, _ZERO, _COPY = range(4)
+_GEMM, _LAUNCH, _ZERO, _COPY = range(4)
 _CONSTANT = -1
 
 
-def issuer(script: Script, gpu: int) -> Callable[[Variables], bool]:
-    """Issues it on PyTorch's current stream.
+def native_runner(command_list: CommandList, gpu: int) -> Callable[[Variables], bool]:
+    """A function that enqueues the commands on PyTorch's current stream.
 
-    That gives False, with nothing done, if a tensor is misaligned or another GPU is current.
+    It returns False, with nothing done, if a tensor is misaligned or another GPU is current.
     """
-    multiplies = bool(script.each(Product))
+    multiplies = bool(command_list.each(Gemm))
     torch.cuda.init()
     current_gpu, current_stream, blas_handle = cuda_getters()
-    return _cpu.Script(
+    return _cpu.CommandList(
         reader,
-        gpu,
-        int(nvidia.primary_context(gpu)),
-        [_address_of(name, multiplies) for name in _FUNCTIONS],
-        (current_gpu, current_stream, blas_handle if multiplies else None, _raise),
-        cublas.MATH_DISALLOW_REDUCED_PRECISION_REDUCTION,
-        [
-            (repeated, [_encode(command, script.tf32) for command in commands])
-            for repeated, commands in script.sections()
+        gpu=gpu,
+        context=int(nvidia.primary_context(gpu)),
+        functions=[_address_of(name, multiplies) for name in _FUNCTIONS],
+        hooks=(current_gpu, current_stream, blas_handle if multiplies else None, _raise),
+        math_mode=cublas.MATH_DISALLOW_REDUCED_PRECISION_REDUCTION,
+        sections=[
+            (repeated, [_encode(command, command_list.tf32) for command in commands])
+            for repeated, commands in command_list.sections()
         ],
-        script.alignments,
-        script,
+        alignments=command_list.alignments,
+        owner=command_list,
     ).runner()
 
 
@@ -73,8 +73,8 @@ def _address_of(function: str, multiplies: bool) -> int:
 
 def _encode(command: Command, tf32: bool) -> tuple[int, list[tuple[int, int]]]:
     values: tuple[Argument, ...]
-    if isinstance(command, Product):
-        function, values = _PRODUCT, cublas.arguments(command, tf32)
+    if isinstance(command, Gemm):
+        function, values = _GEMM, cublas.arguments(command, tf32)
     elif isinstance(command, Run):
         kernel = command.kernel
         assert isinstance(kernel, Loaded)

@@ -1,7 +1,7 @@
-"""A *script*: what one pass of a layer asks of the device, laid out once for every call.
+"""A *command list*: the launches and matrix products of one pass, built once for all calls.
 
 A call supplies a list of *variables*: sizes, tensors, and `None` for a tensor that it lacks.
-`issue.py` runs a script natively on NVIDIA's GPUs, and `replay.py` through PyTorch anywhere else.
+`native.py` runs a command list from C++ on NVIDIA's GPUs, and `replay.py` from Python elsewhere.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -34,8 +34,8 @@ class Address:
 Number = int | Size
 Argument = Number | Address | None
 
-# Every script's first two variables. The first counts the rounds of an `EachStep`.
-TURN, STEPS = Size(0), Size(1)
+# Every command list's first two variables. The first counts the rounds of an `EachStep`.
+STEP, STEPS = Size(0), Size(1)
 
 ALIGNMENT = 256  # of the parts of a shared allocation, as of cudaMalloc's
 
@@ -47,7 +47,7 @@ class Matrix(NamedTuple):
     stride: int = 0  # to the next matrix of a stack
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """`out[m, n] = a[m, k] @ b[k, n]` for `stack` matrices, summed in float32 at least."""
 
     a: Matrix
@@ -88,14 +88,14 @@ class Copy(NamedTuple):
     elements: int
 
 
-Command = Product | Run | Zero | Copy
+Command = Gemm | Run | Zero | Copy
 
 
 class EachStep(NamedTuple):
     commands: Sequence[Command]
 
 
-class Script(NamedTuple):
+class CommandList(NamedTuple):
     commands: Sequence[Command | EachStep]
     tf32: bool = False
     # Pairs of a variable and a number of bytes. If that does not divide its address, nothing runs.
@@ -125,9 +125,9 @@ class Arena:
         return start
 
 
-def stacked(products: Iterable[Product]) -> list[Product]:
+def stacked(products: Iterable[Gemm]) -> list[Gemm]:
     """Independent products, with those that lie at even distances made into one."""
-    stacks: list[Product] = []
+    stacks: list[Gemm] = []
     for product in products:
         for index, stack in enumerate(stacks):
             if taller := _extended(stack, product):
@@ -138,7 +138,7 @@ def stacked(products: Iterable[Product]) -> list[Product]:
     return stacks
 
 
-def _extended(stack: Product, product: Product) -> Product | None:
+def _extended(stack: Gemm, product: Gemm) -> Gemm | None:
     if stack[3:6] != product[3:6]:
         return None
     matrices = []

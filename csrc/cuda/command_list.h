@@ -1,10 +1,10 @@
-// Host code: issues a layer's script (rnnfuse/backends/gpu/script.py) to NVIDIA's driver and
-// cuBLAS.
+// Host code that runs a layer's command list (rnnfuse/backends/gpu/commands.py) on NVIDIA's driver
+// and cuBLAS.
 //
-// A script is laid out once. A call supplies its *variables*, which are sizes and tensors, and the
-// script's values are constants or offsets from those. It is not a CUDA graph, which can take a
-// cuBLAS call only by stream capture, during which CUDA fails every other thread's wait for the
-// device. NVIDIA's functions come here as addresses, so nothing links to them.
+// A command list is built once. A call supplies its *variables*, which are sizes and tensors, and
+// each argument of a command is a constant or an offset from a variable. A CUDA graph would not do:
+// it can take a cuBLAS call only by stream capture, during which CUDA fails every other thread's
+// wait for the device. NVIDIA's functions come here as addresses, so nothing links to them.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -17,14 +17,14 @@
 
 #include "cpu/tensors.h"
 
-namespace rnnfuse::issue {
+namespace rnnfuse::commands {
 
 using Word = std::int64_t;
 using Words = std::vector<Word>;
 
-// These are mirrored in rnnfuse/backends/gpu/issue.py.
-enum Variable { kConstant = -1, kTurn, kSteps };
-enum Function { kProduct, kLaunch, kZero, kCopy, kSetMath, kPush, kPop, kExchangeMode, kFunctions };
+// These are mirrored in rnnfuse/backends/gpu/native.py.
+enum Variable { kConstant = -1, kStep, kSteps };
+enum Function { kGemm, kLaunch, kZero, kCopy, kSetMath, kPush, kPop, kExchangeMode, kFunctions };
 
 using Value = std::pair<int, Word>;  // a variable, and what is added to it unless it is null
 using Command = std::pair<int, std::vector<Value>>;
@@ -41,25 +41,25 @@ struct LaunchConfig {
 };
 
 // The parameters of cublasGemmStridedBatchedEx that follow the handle.
-using Product = std::tuple<int, int, int, int, int,  // two transposes, m, n, k
-                           Word,                     // alpha
-                           Word, int, int, Word,     // A
-                           Word, int, int, Word,     // B
-                           Word,                     // beta
-                           Word, int, int, Word,     // C
-                           int, int, int>;           // count, compute type, algorithm
+using GemmArguments = std::tuple<int, int, int, int, int,  // two transposes, m, n, k
+                                 Word,                     // alpha
+                                 Word, int, int, Word,     // A
+                                 Word, int, int, Word,     // B
+                                 Word,                     // beta
+                                 Word, int, int, Word,     // C
+                                 int, int, int>;           // count, compute type, algorithm
 
 // What a run asks of Python: PyTorch's current GPU, that GPU's current stream, the thread's cuBLAS
-// handle (`None` for a script without products), and to raise for a `Failure`.
+// handle (`None` for a list without products), and to raise for a `Failure`.
 using Hooks = std::array<pybind11::object, 4>;
 enum Hook { kCurrentGpu, kCurrentStream, kBlasHandle, kRaise };
 
-class Script {
+class CommandList {
  public:
   // `owner` keeps alive what the constants point to.
-  Script(const TensorReader& reader, int gpu, Word context, Words functions, Hooks hooks,
-         int math_mode, std::vector<Section> sections, std::vector<Alignment> alignments,
-         pybind11::object owner)
+  CommandList(const TensorReader& reader, int gpu, Word context, Words functions, Hooks hooks,
+              int math_mode, std::vector<Section> sections, std::vector<Alignment> alignments,
+              pybind11::object owner)
       : reader_(reader),
         gpu_(gpu),
         context_(context),
@@ -70,7 +70,7 @@ class Script {
         alignments_(std::move(alignments)),
         owner_(std::move(owner)) {}
 
-  // Takes the variables. False, with nothing issued, if one is misaligned or the GPU not current.
+  // Takes the variables. False, with nothing launched, if one is misaligned or the GPU not current.
   pybind11::object run(PyObject* const* arguments) const {
     const Items given(arguments[0]);
     Words variables(given.size);
@@ -118,23 +118,23 @@ class Script {
       if (const int status = call(kSetMath, handle, math_mode_)) return {kSetMath, status};
     }
     const pybind11::gil_scoped_release release;
-    return issue_all(variables, handle, stream);
+    return enqueue_all(variables, handle, stream);
   }
 
-  Failure issue_all(Words& variables, Word handle, Word stream) const {
+  Failure enqueue_all(Words& variables, Word handle, Word stream) const {
     Words words;
     std::vector<void*> parameters;
     for (const auto& [repeated, commands] : sections_) {
-      const Word turns = repeated ? variables.at(kSteps) : 1;
-      for (Word turn = 0; turn < turns; ++turn) {
-        variables.at(kTurn) = turn;
+      const Word repeats = repeated ? variables.at(kSteps) : 1;
+      for (Word step = 0; step < repeats; ++step) {
+        variables.at(kStep) = step;
         for (const auto& [function, values] : commands) {
           words.clear();
           for (const auto& [variable, offset] : values) {
             const Word base = variable == kConstant ? 0 : variables.at(variable);
             words.push_back(variable == kConstant || base ? base + offset : 0);
           }
-          if (const int status = issue(function, words, parameters, handle, stream)) {
+          if (const int status = enqueue(function, words, parameters, handle, stream)) {
             return {function, status};
           }
         }
@@ -143,11 +143,12 @@ class Script {
     return {0, 0};
   }
 
-  int issue(int function, Words& words, std::vector<void*>& parameters, Word handle,
-            Word stream) const {
+  int enqueue(int function, Words& words, std::vector<void*>& parameters, Word handle,
+              Word stream) const {
     switch (function) {
-      case kProduct:
-        return multiply(handle, words, std::make_index_sequence<std::tuple_size_v<Product>>());
+      case kGemm:
+        return multiply(handle, words,
+                        std::make_index_sequence<std::tuple_size_v<GemmArguments>>());
       case kZero:  // address, bytes
         return call(kZero, words.at(0), static_cast<unsigned char>(0), words.at(1), stream);
       case kCopy:  // destination, source, bytes
@@ -166,7 +167,7 @@ class Script {
 
   template <size_t... k>
   int multiply(Word handle, const Words& words, std::index_sequence<k...>) const {
-    return call(kProduct, handle, static_cast<std::tuple_element_t<k, Product>>(words.at(k))...);
+    return call(kGemm, handle, static_cast<std::tuple_element_t<k, GemmArguments>>(words.at(k))...);
   }
 
   template <class... Arguments>
@@ -185,4 +186,4 @@ class Script {
   const pybind11::object owner_;
 };
 
-}  // namespace rnnfuse::issue
+}  // namespace rnnfuse::commands
