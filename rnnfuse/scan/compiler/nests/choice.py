@@ -92,21 +92,18 @@ def _cycles(plan: Plan, tiling: Tiling, vector_bytes: int) -> float:
             is_transposed = slot.tiled and (
                 slot.after > 1 if tiling.across_tile else slot.before > 1
             )
-            # Each run of a tile that lies across a long axis starts a stream of its own in memory.
-            start = 40 * slot.before if slot.tiled and tiling.across_tile else 12
-            cycles += count * (1 if is_transposed else 4 / tiling.lanes) + start
+            cycles += count * (1 if is_transposed else 4 / tiling.lanes) + 8
 
     # A step cycles through its buffers, so if they overflow a cache, all come from the next.
     buffers = {e.buffer for s in statements for e in (*s.reads, s.target) if not e.lookups}
     touched = sum(layout.elements(buffer, tiling) for buffer in buffers) * size
-    cycles += (touched > _FIRST_CACHE) * touched / 40 + max(touched - _SECOND_CACHE, 0) / 24
+    cycles += (touched > _FIRST_CACHE) * touched / 96 + max(touched - _SECOND_CACHE, 0) / 24
     plan.cycles[tiling] = cycles
     return cycles
 
 
 def interval(plan: Plan, recompute: bool) -> int:
     """Every how many steps forward saves the state: so that it takes less than an input does."""
-
     moved = [slot.node.shape.numel() for slot in plan.operands + plan.outputs if slot.varies]
     ratio = sum(slot.node.shape.numel() for slot in plan.states) // max(moved, default=1)
     if recompute:

@@ -86,7 +86,9 @@ def _nest(
     each = max(work / _PER_CYCLE, loads, 0.5, (depth > 1) * _LATENCY / math.prod(blocked.values()))
     finish = access(statement.target) * (1 + statement.accumulates)
     if vector and vector not in kept:
-        finish += 2 if math.prod(blocked.values()) > 4 else 5
+        finish += 4 if math.prod(blocked.values()) > 4 else 8
+    elif vector and extents[vector] % lanes:  # a load waits for a store of part of a vector
+        finish += 4 / counts[vector]
     results = math.prod(count for loop, count in counts.items() if loop in kept)
     return Nest(extents, vector, blocked, 2 + results * (depth * each + finish))
 
