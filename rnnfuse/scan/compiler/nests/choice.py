@@ -96,8 +96,9 @@ def _cycles(plan: Plan, tiling: Tiling, vector_bytes: int) -> float:
 
     # A step cycles through its buffers, so if they overflow a cache, all come from the next.
     buffers = {e.buffer for s in statements for e in (*s.reads, s.target) if not e.lookups}
+    buffers -= set(plan.next_states)  # most are written over the old states
     touched = sum(layout.elements(buffer, tiling) for buffer in buffers) * size
-    cycles += (touched > _FIRST_CACHE) * touched / 96 + max(touched - _SECOND_CACHE, 0) / 24
+    cycles += (touched > _FIRST_CACHE) * touched / 64 + max(touched - _SECOND_CACHE, 0) / 24
     plan.cycles[tiling] = cycles
     return cycles
 
