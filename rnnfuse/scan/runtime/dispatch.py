@@ -41,7 +41,8 @@ class _Site:
     examples: Examples
     on_device: Tensor  # an empty one, by which the backend is chosen
     is_empty: bool  # whether a state has no elements
-    misses: int = 0
+    misses: int = 0  # in a row
+    missed_by: Hashable = None
 
 
 class Lookup(NamedTuple):
@@ -97,7 +98,7 @@ def look_up(
     if found := site.frame.find(step, site.examples):
         return Lookup(site, backend, found, is_new=False)
     with fallback.attempting(step, given):
-        _count_miss(site)
+        _count_miss(site, step)
         return Lookup(site, backend, site.frame.capture(step, given, judge), is_new=True)
 
 
@@ -115,7 +116,7 @@ def _choose(step: Step, given: Arguments, lookup: Lookup, recompute: bool) -> _C
     if program is None:
         with fallback.attempting(step, given):
             if not is_new:
-                _count_miss(site)
+                _count_miss(site, step)
             program = build.program(found, site.examples, given, backend)
     else:
         site.misses = 0
@@ -172,8 +173,10 @@ def _site(step: Step, given: Arguments) -> _Site:
     return site
 
 
-def _count_miss(site: _Site) -> None:
-    site.misses += 1
+def _count_miss(site: _Site, step: Step) -> None:
+    """Many models may share a step's code, and each of them is new once."""
+    identity = fallback.identity_of(step)
+    site.misses, site.missed_by = (site.misses + 1 if identity == site.missed_by else 1), identity
     if site.misses > _MOST_MISSES and not selection.current.forced:
         site.misses = _MOST_MISSES - 1  # so that a later retry may succeed
         raise Transient(

@@ -54,7 +54,7 @@ def run(step: Step, given: Arguments, refusal: Unfusable, context: str) -> Scann
     try:
         scanned = loop.run(step, given)
     except BaseException:
-        _remembered.pop(_identity(step), None)  # its arguments may have been at fault
+        _remembered.pop(identity_of(step), None)  # its arguments may have been at fault
         raise
     if not stand_in and given.device.type != "meta":
         warn(message)
@@ -86,7 +86,7 @@ def refuse_in_graph_capture(given: Arguments, reason: str, remedy: str = "") -> 
 def attempting(step: Step, given: Arguments) -> Iterator[None]:
     """Around the work of a first call. Raises at once if that has lately failed for this step."""
     refuse_in_graph_capture(given, "this is a first call", "Warm up before capturing.")
-    identity = _identity(step)
+    identity = identity_of(step)
     if (remembered := _remembered.get(identity)) and not selection.current.forced:
         # A checkpoint's two passes must take the same way.
         if remembered.steps_left > 0 or has_saved_tensor_hooks():
@@ -114,13 +114,13 @@ def attempting(step: Step, given: Arguments) -> Iterator[None]:
     raise refusal.without_frames()
 
 
-def _identity(step: Any, depth: int = 3) -> Hashable:
+def identity_of(step: Any, depth: int = 3) -> Hashable:
     """Tells apart steps that share their code, such as those of two models.
 
     Confusing two only delays the second one's next attempt.
     """
     if isinstance(step, nn.Module):
-        return id(step), step.training
+        return type(step), id(step), step.training
     if isinstance(step, bool):
         return step
     parts: list[Any] = []
@@ -132,4 +132,4 @@ def _identity(step: Any, depth: int = 3) -> Hashable:
         for cell in step.__closure__ or ():
             with suppress(ValueError):  # it is empty
                 parts.append(cell.cell_contents)
-    return dynamo.code_of(step), *(_identity(part, depth - 1) for part in parts if depth)
+    return dynamo.code_of(step), *(identity_of(part, depth - 1) for part in parts if depth)
