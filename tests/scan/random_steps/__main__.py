@@ -1,6 +1,7 @@
 """The long run. It prints each step that differs from the loop, and exits with 1 if any does."""
 
 import argparse
+import gc
 import sys
 
 from tests.scan.random_steps.compare import Report, run_step
@@ -13,13 +14,14 @@ def main():
     parser.add_argument("--calls", type=int, default=8, help="the number of calls of each step")
     options = parser.parse_args()
 
+    gc.set_threshold(100_000)  # tracing makes many objects, and PyTorch keeps millions
     report = Report()
     for seed in range(options.first, options.first + options.count):
         printed = len(report.failures)
         run_step(seed, options.calls, report)
         for failure in report.failures[printed:]:
             print(failure, flush=True)
-    for refusal, count in report.refusals.most_common(10):
+    for refusal, count in report.refusals.most_common():
         print(f"{count:6} steps: {refusal}")
     for unit in ("steps", "calls"):
         events = "run", "fused forward", "fused backward", "raised", "differed"
