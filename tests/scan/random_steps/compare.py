@@ -122,8 +122,12 @@ def _time_axis(sequence, dim):
     return dim if sequence.dim() > 1 else 0
 
 
-def _outcome(scan, step, call, scope):
+def _outcome(scan, step, call, scope, in_float32=False):
     tensors, outcome = tensors_of(step, call), _Outcome()
+    autocast = step.autocast and not in_float32
+    for name, tensor in tensors.items():
+        if in_float32 and tensor.element_size() == 2:
+            tensors[name] = tensor.float()
     scope.update({w.name: tensors[w.name] for w in step.weights}, rate=call.rate, batch=call.batch)
     init = tuple(tensors[state.name] for state in step.states)
     xs = [tensors[x.name] for x in step.inputs]
@@ -131,7 +135,7 @@ def _outcome(scan, step, call, scope):
         init, xs = tuple(part.detach() for part in init), [x.detach() for x in xs]
     torch.manual_seed(call.seed)
     try:
-        with torch.set_grad_enabled(not call.no_grad), torch.autocast("cpu", enabled=step.autocast):
+        with torch.set_grad_enabled(not call.no_grad), torch.autocast("cpu", enabled=autocast):
             final, ys = scan(
                 scope["step"],
                 init,
@@ -209,7 +213,8 @@ def _rounded_otherwise(step, call, scope):
         rounding.is_on = True  # the call's own tensors stay as they are
         return _loop(*arguments, **options)
 
-    outcomes = []
+    # Kernels compute a 16-bit step in float32.
+    outcomes = [_outcome(_loop, step, call, scope, in_float32=True)]
     for seed in range(_ROUNDINGS):
         with OtherRounding(seed) as rounding:
             outcomes.append(_outcome(rounding_loop, step, call, scope))
