@@ -228,6 +228,7 @@ def dynamo_settings(recompile_limit: int) -> Iterator[None]:
         "reorderable_logging_functions": set(),
     }
     _let_gru_cells_be_traced()
+    _let_lazy_properties_be_guarded()
     # A process's first `torch.compile` turns this off for good. Here it is put back, and the
     # user's own first `torch.compile` is left to turn it off.
     distribution, patch = torch.distributions.Distribution, dynamo.eval_frame.TorchPatcher.patch
@@ -271,6 +272,13 @@ def _validation_passing() -> Iterator[None]:
     finally:
         del handlers[torch._is_all_true]
         rules[is_dependent] = rule
+
+
+@cache
+def _let_lazy_properties_be_guarded() -> None:
+    """Dynamo guards on `Categorical.probs.wrapped`, which the class's own attribute lacks."""
+    of_class = import_module("torch.distributions.utils")._lazy_property_and_property
+    of_class.wrapped = property(attrgetter("fget"))
 
 
 @cache

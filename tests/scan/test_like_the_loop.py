@@ -524,3 +524,8 @@ def test_degenerate_steps(step, state):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*fault in rnnfuse")
         same(lambda scan: scan(step, state, torch.randn(6, 2, 4)))
+
+
+def test_lengths_at_a_batch_of_one_with_heads():
+    h, xs = leaf(1, 3, 4), leaf(6, 1, 3, 4)
+    same(lambda scan: scan(lambda h, x: ((h + x).tanh(), h), h, xs, lengths=[4]))

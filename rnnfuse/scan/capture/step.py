@@ -161,7 +161,8 @@ class CapturedStep:
             else:
                 if not _indexes_batch(graph):
                     yield graph
-                    if not is_flat:  # a vector's axis may instead be its width
+                    # A vector's axis may instead be its width, and a batch of 1 has no symbol.
+                    if not (is_flat or any(part.shape[:1] == (1,) for part in state.tensors)):
                         return
         self._set_any_batch(False)
         graph = self._trace(state, x, arguments, sizes, None)
