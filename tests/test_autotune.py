@@ -238,7 +238,7 @@ def test_a_slow_reference_is_not_remembered_as_a_hang(bench, infer, monkeypatch)
 
     bench.offer(Planted("x/tier 0"))
     with monkeypatch.context() as patch:
-        patch.setattr(accuracy.gate, "run_eager", mock.Mock(side_effect=TimeLimit))
+        patch.setattr(accuracy.first_use, "run_eager", mock.Mock(side_effect=TimeLimit))
         run = worker.ThreadWorker.run
 
         def run_or_time_out(self, task):
@@ -420,7 +420,7 @@ class InOrder(torch.overrides.TorchFunctionMode):
         return total + bias
 
 
-def test_the_gate_has_room_for_the_order_of_summation_and_none_for_tf32():
+def test_the_first_use_check_has_room_for_the_order_of_summation_and_none_for_tf32():
     def backend(mode):
         def forward(layer, save):
             with mode:
@@ -429,13 +429,13 @@ def test_the_gate_has_room_for_the_order_of_summation_and_none_for_tf32():
         return mock.Mock(Backend, forward=forward)
 
     case = Case("gru", 1, 8, 2048, input_size=16, weight_scale=3)
-    gate = accuracy.Gate(case.build()[0], None, "cpu")
-    assert gate.check(backend(InOrder())) < 0.5
+    first_use = accuracy.FirstUseCheck(case.build()[0], None, "cpu")
+    assert first_use.check(backend(InOrder())) < 0.5
     with pytest.raises(accuracy.AccuracyError), mock.patch.object(accuracy.rule, "EAGER_DRAWS", 1):
-        gate.check(backend(outcomes.products_in_tf32(True)))
-    gate._room = 0
+        first_use.check(backend(outcomes.products_in_tf32(True)))
+    first_use._room = 0
     with pytest.raises(accuracy.AccuracyError), mock.patch.object(accuracy.rule, "EAGER_DRAWS", 1):
-        gate.check(backend(InOrder()))
+        first_use.check(backend(InOrder()))
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ class Faulty(CpuBackend):
 
 
 def job(fault):
-    return check.Job(f"cpu/{fault}", partial(Faulty, fault), Case("gru", 3, 2, 5), "cpu")
+    return check.KernelCheck(f"cpu/{fault}", partial(Faulty, fault), Case("gru", 3, 2, 5), "cpu")
 
 
 def hang():

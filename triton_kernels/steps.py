@@ -24,7 +24,7 @@ class Buffers(NamedTuple):
 
     matrices: tl.tuple  # of each map, for two directions in turn
     vectors: tl.tuple  # likewise
-    keep: tl.tensor
+    dropout_mask: tl.tensor
     given: tl.tensor  # forward: the inputs; backward: the tape
     written: tl.tensor  # forward: the tape; backward: what it emits
     entering: tl.tuple
@@ -189,8 +189,8 @@ def load_constants(buffers: Buffers, batch: Batch, units: tl.tensor, S: tl.const
     for k in tl.static_range(S.vectors):
         vector = own_direction(buffers.vectors, k, batch)
         constants += (load(vector + units, real(units, S) & _is_given(vector), S),)
-    if buffers.keep is not None:
-        pointers, mask = _state_tile(buffers.keep, batch, units, S.widths[0], S)
+    if buffers.dropout_mask is not None:
+        pointers, mask = _state_tile(buffers.dropout_mask, batch, units, S.widths[0], S)
         constants += (load(pointers, mask, S),)
     return constants
 
@@ -209,17 +209,17 @@ def run_stage(
     statistics: tl.tuple,
     S: tl.constexpr,
 ) -> tl.tuple:
-    written, keep = None, None
+    written, dropout_mask = None, None
     if S.backward:
         written = buffers.written + step.place * (S.columns * S.hidden) + units
     elif buffers.written is not None:
         written = buffers.written + step.place * (S.tape * S.hidden) + units
-    if buffers.keep is not None:
-        keep = constants[S.vectors]
+    if buffers.dropout_mask is not None:
+        dropout_mask = constants[S.vectors]
     given = ()
     for k in tl.static_range(len(fetched.given)):
         given += (convert(fetched.given[k], S.carried),)
-    unit = Unit(given, constants, keep, written, step.live & real(units, S))
+    unit = Unit(given, constants, dropout_mask, written, step.live & real(units, S))
     return CELL(S.stages[POSITION], unit, carried, products, statistics, S)
 
 

@@ -27,14 +27,14 @@ class Unit(NamedTuple):
 
     given: tl.tuple  # forward: the inputs; backward: the tape
     vectors: tl.tuple  # biases and gains, one value a unit
-    keep: tl.tensor  # the recurrent dropout mask, or None
+    dropout_mask: tl.tensor  # the recurrent dropout mask, or None
     written: tl.tensor  # pointers to slot 0 of the tape (None in inference), or to column 0
     mask: tl.tensor
 
 
 @device_function
 def dropped(unit: Unit, value: tl.tensor) -> tl.tensor:
-    return value if unit.keep is None else value * unit.keep
+    return value if unit.dropout_mask is None else value * unit.dropout_mask
 
 
 @device_function

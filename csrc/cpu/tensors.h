@@ -87,18 +87,18 @@ class TensorReader {
   pybind11::object describe(PyObject* const* arguments) const {
     const Items tensors(arguments[0]);
     const long time = PyLong_AsLong(arguments[1]);
-    std::string facts(1, false);
-    facts.reserve(48 * tensors.size);
+    std::string key(1, false);
+    key.reserve(48 * tensors.size);
     const auto add = [&](const void* from, size_t bytes) {
-      facts.append(static_cast<const char*>(from), bytes);
+      key.append(static_cast<const char*>(from), bytes);
     };
     for (Py_ssize_t k = 0; k < tensors.size; ++k) {
       PyObject* tensor = tensors[k];
-      facts += tensor == Py_None;
+      key += tensor == Py_None;
       if (tensor == Py_None) continue;
       pybind11::object strips;
       if (is_quantised(tensor)) {
-        facts += std::string_view(pybind11::bytes(pybind11::getattr(tensor, facts_)));
+        key += std::string_view(pybind11::bytes(pybind11::getattr(tensor, facts_)));
         strips = pybind11::getattr(tensor, strips_), tensor = strips.ptr();
       }
       TensorView view;
@@ -108,7 +108,7 @@ class TensorReader {
       const pybind11::object start = ask(storage_start_, storage.ptr());
       if (!start) return declined();
       const bool in_memory = check_storage(tensor, view, storage, PyLong_AsVoidPtr(start.ptr()));
-      facts[0] |= !in_memory || !view.is_contiguous() || ask(is_negated_, tensor).ptr() != Py_False;
+      key[0] |= !in_memory || !view.is_contiguous() || ask(is_negated_, tensor).ptr() != Py_False;
       add(&view.device_type, offsetof(TensorView, shape) - offsetof(TensorView, device_type));
       const long free = k > 0 ? -1 : time == 1 && view.dimensions < 3 ? 0 : time;
       for (int d = 0; d < view.dimensions; ++d) {
@@ -116,7 +116,7 @@ class TensorReader {
         add(&size, sizeof size);
       }
     }
-    return pybind11::bytes(facts);
+    return pybind11::bytes(key);
   }
 
  private:

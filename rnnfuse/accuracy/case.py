@@ -76,7 +76,7 @@ class Case:
             batch = batch.with_resets(
                 batch.pad((uniform(len(x), 1) < 0.2).to(device))[..., 0], self.directions
             )
-        keep = (uniform(self.directions, self.batch, output) < 0.8) * 1.25
+        dropout_mask = (uniform(self.directions, self.batch, output) < 0.8) * 1.25
         shapes = cell.parameter_shapes(input_size, hidden, output)
         layer = Layer(
             cell,
@@ -85,7 +85,7 @@ class Case:
             state(),
             parameters
             or [list(map(parameter, cell.names, shapes)) for _ in range(self.directions)],
-            keep.to(device, carried) if self.dropout else None,
+            dropout_mask.to(device, carried) if self.dropout else None,
             self.reverse,
             self.return_states,
             self.tf32,

@@ -12,7 +12,7 @@ _PACKAGES = ("rnnfuse", "torch", "triton", "cuda-bindings", "numpy", "onnxruntim
 
 
 def describe() -> dict[str, str]:
-    facts = {
+    details = {
         "processor": system.processor(),
         "cores": str(system.usable_cores()),
         "threads": str(torch.get_num_threads()),
@@ -21,8 +21,8 @@ def describe() -> dict[str, str]:
         "python": platform.python_version(),
     }
     if torch.cuda.is_available():
-        facts["cuDNN"] = str(torch.backends.cudnn.version())
-    return facts | {name: _version(name) for name in _PACKAGES}
+        details["cuDNN"] = str(torch.backends.cudnn.version())
+    return details | {name: _version(name) for name in _PACKAGES}
 
 
 def _gpu(index: int) -> str:

@@ -189,9 +189,9 @@ PEERS: dict[str, Callable[[Job], Call]] = {
 INT8_PEERS = ("torch-int8", "onnxruntime-int8")  # for quantised rows alone
 
 
-def error_of(job: Job, contender: Call, exact: Call) -> float:
+def error_of(job: Job, call: Call, exact: Call) -> float:
     """Of the first result, by its norm."""
-    theirs: Any = contender()
+    theirs: Any = call()
     if not isinstance(theirs, Tensor | tuple):  # arrays from another runtime
         theirs = torch.as_tensor(theirs[0])
         if "packed" in job.workload.options:

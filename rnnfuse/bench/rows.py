@@ -38,7 +38,7 @@ class Row:
     floor: float = 0.0  # seconds
     timings: dict[str, Timing] = field(default_factory=dict)  # ours, the peers', and our parts'
     peak_bytes: dict[str, int | None] = field(default_factory=dict)
-    errors: dict[str, float] = field(default_factory=dict)  # of quantised contenders
+    errors: dict[str, float] = field(default_factory=dict)  # of the quantised layers
     absent: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -15,7 +15,7 @@ _SAMPLE_SECONDS = 0.004
 # Calls shorter than this are warmed up again before each sample.
 _SHORT_SECONDS = 0.2
 _LONGEST_HANDOVER_SECONDS = 0.3
-# A slow contender drops out after this much time. If one call takes that long, it needs no warm-up.
+# A slow call drops out after this much time. If one call takes that long, it needs no warm-up.
 _AMPLE_SECONDS = 6.0
 
 
@@ -27,9 +27,9 @@ class Timing(NamedTuple):
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], device: torch.device | str, seconds: float
+    calls: Mapping[str, Callable[[], object]], device: torch.device | str, seconds: float
 ) -> dict[str, Timing]:
-    """Time the contenders in turns for about `seconds`, so that all meet the same noise."""
+    """Time the calls in turns for about `seconds`, so that all meet the same noise."""
     device = torch.device(device)
 
     def sample(call: Callable[[], object], repeats: int) -> float:
@@ -41,7 +41,7 @@ def interleaved(
         return (time.perf_counter() - start) / repeats
 
     # The first call compiles, plans and pages in.
-    latest = {name: sample(call, 1) for name, call in contenders.items()}
+    latest = {name: sample(call, 1) for name, call in calls.items()}
     samples: dict[str, list[float]] = {
         name: [t] * (t > _AMPLE_SECONDS) for name, t in latest.items()
     }
@@ -52,7 +52,7 @@ def interleaved(
         for done in range(_MOST_ROUNDS):
             if done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
                 break
-            for name, call in contenders.items():
+            for name, call in calls.items():
                 if sum(samples[name]) > max(seconds, _AMPLE_SECONDS):
                     continue
                 _let_threads_sleep()

@@ -115,8 +115,8 @@ class Cell:
     def __repr__(self) -> str:
         return f"Cell({self.name})"
 
-    def step(self, x: torch.Tensor, state: State, weights: Any, keep: Any = None) -> State:
-        return self.recur(self.project(x, weights), state, weights, keep)
+    def step(self, x: torch.Tensor, state: State, weights: Any, dropout_mask: Any = None) -> State:
+        return self.recur(self.project(x, weights), state, weights, dropout_mask)
 
     def arrange(self, given: list[Any], bias: bool = True) -> list[Any]:
         """`Parameters` from `fields` for each layer and direction, as `torch.nn` lists them.
@@ -171,4 +171,4 @@ class CalledCell(Cell):
     def __init__(self, like: Cell) -> None:
         vars(self).update(vars(like), names=("step",), weights_type=lambda step: step)
         self.project = lambda x, _: x
-        self.recur = lambda x, state, step, keep: step(x, state, keep)
+        self.recur = lambda x, state, step, dropout_mask: step(x, state, dropout_mask)

@@ -51,7 +51,7 @@ _INTERPRETED_SHAPES = (2, 3, (21, 131))
 
 
 @dataclass(frozen=True)
-class Job:
+class KernelCheck:
     kernel: str
     backend: Callable[[], Backend]  # called in the worker
     case: Case
@@ -74,9 +74,9 @@ def run(args: argparse.Namespace) -> int:
     return report(jobs, skipped, args.json)
 
 
-def plan(backends: Sequence[str], cells: Sequence[str]) -> tuple[list[Job], dict[str, str]]:
+def plan(backends: Sequence[str], cells: Sequence[str]) -> tuple[list[KernelCheck], dict[str, str]]:
     """The jobs, and the reason for each backend that has none."""
-    jobs: list[Job] = []
+    jobs: list[KernelCheck] = []
     skipped = {}
     gpu = "cuda" if torch.cuda.is_available() else "cpu"
     for name in backends:
@@ -88,7 +88,7 @@ def plan(backends: Sequence[str], cells: Sequence[str]) -> tuple[list[Job], dict
     # Should time run out, the quick CPU jobs are done, and each tier has met each cell once.
     met: Counter[tuple[str, object]] = Counter()
 
-    def earlier_meetings(job: Job) -> int:
+    def earlier_meetings(job: KernelCheck) -> int:
         met.update([pair := (tier_of(job.kernel), job.case.cell)])
         return 0 if job.kernel.startswith("cpu/") else met[pair]
 
@@ -96,7 +96,7 @@ def plan(backends: Sequence[str], cells: Sequence[str]) -> tuple[list[Job], dict
 
 
 def report(
-    jobs: Sequence[Job],
+    jobs: Sequence[KernelCheck],
     skipped: dict[str, str],
     path: Path | None = None,
     check_seconds: float = _CHECK_SECONDS,
@@ -132,15 +132,15 @@ def _print_summary(rows: list[dict[str, Any]], skipped: dict[str, str]) -> None:
     print(f"{len(rows)} checks, {faults} with a fault" if rows else "nothing could be checked")
 
 
-def _cpu_jobs(cells: Sequence[str]) -> Iterator[Job]:
+def _cpu_jobs(cells: Sequence[str]) -> Iterator[KernelCheck]:
     # Wide with one sequence, threads split the units; narrow with many, the batch.
     for isa, cell, turn in product(cpu.instruction_sets(), cells, range(len(_OPTIONS))):
         batch, hidden = (13, 37) if turn % 2 else (2, 150)
         case = Case(cell, 7, batch, hidden, **_OPTIONS[turn], **_PRECISIONS[turn])
-        yield Job(f"cpu/{isa}", partial(cpu.CpuBackend, isa), case, "cpu")
+        yield KernelCheck(f"cpu/{isa}", partial(cpu.CpuBackend, isa), case, "cpu")
 
 
-def _gpu_jobs(source: str, cells: Sequence[str], device: str) -> Iterator[Job]:
+def _gpu_jobs(source: str, cells: Sequence[str], device: str) -> Iterator[KernelCheck]:
     """Each job is a compilation, so only those that show something new.
 
     That is every tiling, and every tier with every cell, precision and set of options.
@@ -159,7 +159,9 @@ def _gpu_jobs(source: str, cells: Sequence[str], device: str) -> Iterator[Job]:
                 shown |= shows
                 # The interpreter is slow, so it runs a wide layer's tiling on a narrow layer.
                 run = case if device == "cuda" else replace(case, hidden=widths[0])
-                yield Job(name, partial(_gpu_backend, source, name, case, device), run, device)
+                yield KernelCheck(
+                    name, partial(_gpu_backend, source, name, case, device), run, device
+                )
 
 
 def _kernels(source: str, case: Case, device: str) -> dict[str, Kernel]:

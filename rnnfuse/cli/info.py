@@ -14,11 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    facts = machine.describe() | {"kernel cache": str(disk_cache.folder())}
+    details = machine.describe() | {"kernel cache": str(disk_cache.folder())}
     accelerator = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     for name in selection.KERNEL_BACKENDS:
         reason = selection.unavailable(name, torch.device("cpu") if name == "cpu" else accelerator)
-        facts[f"backend {name}"] = f"unavailable: {reason}" if reason else "available"
-    for name, value in facts.items():
+        details[f"backend {name}"] = f"unavailable: {reason}" if reason else "available"
+    for name, value in details.items():
         print(f"{name:<18}{value}")
     return 0

@@ -6,32 +6,34 @@ from rnnfuse.triton_kernels.cells import generated, gru, lstm, lstm_norm, lswm, 
 from rnnfuse.triton_kernels.cells.projected import projected_backward, projected_forward
 
 
-class Passes(NamedTuple):
+class CellPasses(NamedTuple):
     forward: Any
     backward: Any
     held: int = 0  # values that backward hands from stage to stage, after the states' gradients
 
-    def projected(self) -> "Passes":
-        return Passes(projected_forward(self.forward), projected_backward(self.backward), self.held)
+    def projected(self) -> "CellPasses":
+        return CellPasses(
+            projected_forward(self.forward), projected_backward(self.backward), self.held
+        )
 
 
-_LSTM = Passes(lstm.forward, lstm.backward)
-_LSTM_NORM = Passes(lstm_norm.forward, lstm_norm.backward, held=4)
+_LSTM = CellPasses(lstm.forward, lstm.backward)
+_LSTM_NORM = CellPasses(lstm_norm.forward, lstm_norm.backward, held=4)
 
 PASSES = {
     "lstm": _LSTM,
     "lstm_proj": _LSTM.projected(),
     "lstm_norm": _LSTM_NORM,
     "lstm_norm_proj": _LSTM_NORM.projected(),
-    "gru": Passes(gru.forward, gru.backward),
-    "gru_reset_before": Passes(gru.reset_before_forward, gru.reset_before_backward, held=1),
-    "lswm": Passes(lswm.forward, lswm.backward),
-    "rnn_tanh": Passes(*rnn.passes(relu=False)),
-    "rnn_relu": Passes(*rnn.passes(relu=True)),
+    "gru": CellPasses(gru.forward, gru.backward),
+    "gru_reset_before": CellPasses(gru.reset_before_forward, gru.reset_before_backward, held=1),
+    "lswm": CellPasses(lswm.forward, lswm.backward),
+    "rnn_tanh": CellPasses(*rnn.passes(relu=False)),
+    "rnn_relu": CellPasses(*rnn.passes(relu=True)),
 }
 
 
-def passes_of(cell: Any) -> Passes:
+def passes_of(cell: Any) -> CellPasses:
     if cell.generated:
-        return Passes(*generated.passes(cell.name, cell.generated.triton))
+        return CellPasses(*generated.passes(cell.name, cell.generated.triton))
     return PASSES[cell.name]

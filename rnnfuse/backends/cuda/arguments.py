@@ -61,7 +61,7 @@ def arguments(recurrence: RecurrenceArgs, sums: Address | None) -> list[Argument
         recurrence.offsets,
         recurrence.lengths,
         recurrence.restarts,
-        recurrence.keep,
+        recurrence.dropout_mask,
         recurrence.tape,
         *both_directions(recurrence.matrices),
         *[None, None] * (not problem.cell.maps),  # C++ has no empty array

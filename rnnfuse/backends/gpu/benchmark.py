@@ -8,7 +8,7 @@ from time import perf_counter
 
 import torch
 
-from rnnfuse.accuracy import Case, Gate
+from rnnfuse.accuracy import Case, FirstUseCheck
 from rnnfuse.accuracy.outcomes import Named, map_floats, moved, run_eager
 from rnnfuse.backends import cuda
 from rnnfuse.backends.gpu import plan
@@ -50,7 +50,7 @@ class Benchmark:
             torch.cuda.set_device(self.device)
         one = torch.ones(1, 1, device=self.device)
         (one @ one).item()
-        _ = self._kernels, self._gates
+        _ = self._kernels, self._checks
 
     def precompile(self) -> None:
         """Uses every core, where `compile` would use one."""
@@ -65,15 +65,17 @@ class Benchmark:
 
     def launch(self, name: str) -> None:
         """Runs the kernel, and keeps its results for `check_results`."""
-        self._outcomes = [gate.outcomes(KernelBackend(self._kernels[name])) for gate in self._gates]
+        self._outcomes = [
+            check.outcomes(KernelBackend(self._kernels[name])) for check in self._checks
+        ]
         # The reference is too slow for the whole batch, but a fault that needs it must show here.
         self._call(self._kernels[name], self._layer(steps=2, batch=self._size)[0])()
         self.wait()
 
     def check_results(self) -> None:
         """Raises `AccuracyError`. It launches no kernel, so a slow reference is no hung kernel."""
-        for gate, outcomes in zip(self._gates, self._outcomes, strict=True):
-            gate.compare(outcomes)
+        for check, outcomes in zip(self._checks, self._outcomes, strict=True):
+            check.compare(outcomes)
 
     def time(self, name: str) -> Timings:
         timings = []
@@ -95,15 +97,15 @@ class Benchmark:
         return plan.candidates(self.config).kernels
 
     @cached_property
-    def _gates(self) -> list[Gate]:
-        gates, batch = [], min(self.config.problem.batch - 1, _CHECK_BATCH)
+    def _checks(self) -> list[FirstUseCheck]:
+        checks, batch = [], min(self.config.problem.batch - 1, _CHECK_BATCH)
         for steps in _CHECK_STEPS:
             layer, grads = self._layer(steps=steps, batch=batch)
             upstream = grads if self.config.training else None
             if layer.cell.generated and not _is_finite(layer, upstream):
                 layer = _positive(layer)
-            gates.append(Gate(layer, upstream, self.device))
-        return gates
+            checks.append(FirstUseCheck(layer, upstream, self.device))
+        return checks
 
     def _layer(self, steps: int, batch: int) -> tuple[Layer, Results]:
         """On the CPU, with gradients for its results."""

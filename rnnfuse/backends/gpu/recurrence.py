@@ -91,7 +91,7 @@ class RecurrenceArgs:
     offsets: Address | None  # int64 [steps]
     lengths: Address | None  # int64 [B], within [0, steps], in any order
     restarts: Address | None  # uint8 [rows, D]: enter in `cell.initial`; no gradient crosses
-    keep: Address | None  # state [D, B, width]
+    dropout_mask: Address | None  # state [D, B, width]
     tape: Address | None  # storage [rows, D, cell.tape, H]; None in inference
     matrices: list[list[Address]]  # storage, for each direction and map
     vectors: list[list[Address]]  # storage [H], for each direction and vector; null is zero

@@ -92,7 +92,7 @@ class GpuLayer:
         batch: Batch,
         x: Tensor,
         parameters: Parameters,
-        keep: Tensor | None,
+        dropout_mask: Tensor | None,
         initial: Sequence[Tensor],
         final: Sequence[Tensor],
         sequences: Sequence[Tensor],
@@ -117,7 +117,14 @@ class GpuLayer:
             x,
             allocate(rows * self._input_width) if self._projects else None,
             tape,
-            (keep, None, None, *(initial or self._no_state), *(final or self._no_state), *dense),
+            (
+                dropout_mask,
+                None,
+                None,
+                *(initial or self._no_state),
+                *(final or self._no_state),
+                *dense,
+            ),
             parameters,
         )
         if dense is not sequences:
@@ -129,7 +136,7 @@ class GpuLayer:
         batch: Batch,
         x: Tensor,
         parameters: Parameters,
-        keep: Tensor | None,
+        dropout_mask: Tensor | None,
         tape: Sequence[Tensor],
         grad_sequences: Optionals,
         grad_final: Optionals,
@@ -147,7 +154,7 @@ class GpuLayer:
             dense_x = grad_x if grad_x is None or grad_x.is_contiguous() else x.new_empty(x.shape)
             if requires_grad and self._projects and batch.lengths is not None:
                 x = batch.without_padding(x.reshape(rows, -1))
-            tensors = [keep, dense_x, flat, *grad_final, *(grad_initial or self._no_state)]
+            tensors = [dropout_mask, dense_x, flat, *grad_final, *(grad_initial or self._no_state)]
             for grad in grad_sequences:
                 tensors.append(None if grad is None else grad.contiguous())
             entering = leaving = grad_initial[0].dtype if grad_initial else None

@@ -13,7 +13,7 @@ from rnnfuse.layer import LayerSpec, state_dtype
 # or what backward emits.
 ROWS, X_STRIDE = Size(2), Size(3)
 NOTHING, X, PER_ROW, SCRATCH, TAPE = range(4, 9)
-OFFSETS, LENGTHS, RESTARTS, KEEP, GRAD_X, GRADIENTS = range(9, 15)
+OFFSETS, LENGTHS, RESTARTS, DROPOUT_MASK, GRAD_X, GRADIENTS = range(9, 15)
 # Then the state that enters, the state that leaves, the sequences, and the parameters.
 ENTERING = 15
 
@@ -84,7 +84,7 @@ def recurrence_of(spec: LayerSpec, which: Pass) -> RecurrenceArgs:
         offsets=optional(spec.ragged == "packed", OFFSETS, torch.int64),
         lengths=optional(spec.ragged, LENGTHS, torch.int64),
         restarts=optional(spec.resets, RESTARTS, torch.uint8),
-        keep=own_part(KEEP, None)[0] if spec.dropout else None,
+        dropout_mask=own_part(DROPOUT_MASK, None)[0] if spec.dropout else None,
         tape=optional(backward or which.trains, TAPE, spec.dtype),
         matrices=parameters.matrices,
         vectors=parameters.vectors,

@@ -46,7 +46,7 @@ class TritonKernel:
         buffers = Buffers(
             tuple(both_directions(recurrence.matrices)),
             tuple(both_directions(recurrence.vectors)),
-            recurrence.keep,
+            recurrence.dropout_mask,
             recurrence.tape if backward else recurrence.inputs,
             recurrence.emitted if backward else recurrence.tape,
             tuple(recurrence.entering),

@@ -45,7 +45,7 @@ class ResidentKernel:
                 save=not recurrence.backward and recurrence.tape is not None,
                 packed=recurrence.offsets is not None,
                 restarts=recurrence.restarts is not None,
-                dropout=recurrence.keep is not None,
+                dropout=recurrence.dropout_mask is not None,
                 all_states=len(recurrence.sequences) > 1,
             )
         )

@@ -10,7 +10,7 @@ from rnnfuse.accuracy.rule import AccuracyError, Device, Nudge, hold, unchanged
 from rnnfuse.layer import Backend, Layer, Needs, Results, state_dtype
 
 
-class Gate:
+class FirstUseCheck:
     """The accuracy rule with room for any order of summation, for one mode and many kernels.
 
     The float64 reference runs once, on the CPU. The device holds no more than one small call.
