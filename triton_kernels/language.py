@@ -26,8 +26,10 @@ sum_over = primitives.sum_over
 once = primitives.once
 precise_tanh = primitives.precise_tanh
 
+DeviceFunction = Callable[..., Any]
 
-def device_function(function: Callable[..., Any]) -> Any:
+
+def device_function(function: DeviceFunction) -> DeviceFunction:
     """`triton.jit` for a function that only kernels call.
 
     The interpreter patches all of `triton.language` again at each call of a jitted function, which

@@ -79,16 +79,16 @@ class Case:
         dropout_mask = (uniform(self.directions, self.batch, output) < 0.8) * 1.25
         shapes = cell.parameter_shapes(input_size, hidden, output)
         layer = Layer(
-            cell,
-            batch,
-            x,
-            state(),
-            parameters
+            cell=cell,
+            batch=batch,
+            x=x,
+            initial=state(),
+            parameters=parameters
             or [list(map(parameter, cell.names, shapes)) for _ in range(self.directions)],
-            dropout_mask.to(device, carried) if self.dropout else None,
-            self.reverse,
-            self.return_states,
-            self.tf32,
+            dropout_mask=dropout_mask.to(device, carried) if self.dropout else None,
+            reverse=self.reverse,
+            return_states=self.return_states,
+            tf32=self.tf32,
         )
         sequences = [draw(len(x), self.directions * width) for width in layer.sequence_widths]
         return layer, Results(sequences, state())

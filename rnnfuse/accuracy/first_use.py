@@ -1,7 +1,6 @@
 """The check of a kernel at its first use, on a GPU that has other work and may be nearly full."""
 
 from math import sqrt
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ class FirstUseCheck:
     def __init__(self, layer: Layer, grads: Results | None, device: Device) -> None:
         """`layer` is on the CPU. Without `grads` for its results, the mode is inference."""
         self._layer, self._grads, self._device = layer, grads, device
-        self._known: dict[Any, Named] = {}
+        self._known: dict[torch.dtype, Named] = {}
         # Summed one after another, n terms gather about sqrt(n) roundings. Eager sums in blocks.
         terms = len(layer.cell.maps) * layer.hidden
         self._room = sqrt(terms) * torch.finfo(state_dtype(layer.x.dtype)).eps

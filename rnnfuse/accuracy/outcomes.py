@@ -31,7 +31,7 @@ def map_floats(convert: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return tree_map_only(Tensor, lambda t: convert(t) if t.is_floating_point() else t, tree)
 
 
-def moved(layer: Layer, grads: Results | None, device: torch.device | str) -> tuple[Any, Any]:
+def moved(layer: Layer, grads: Results | None, device: torch.device | str) -> tuple[Layer, Any]:
     sizes = layer.batch.batch_sizes  # stay on the CPU
     return tree_map_only(Tensor, lambda t: t if t is sizes else t.to(device), (layer, grads))
 
@@ -55,7 +55,7 @@ def _gradient(leaf: Tensor) -> Tensor:
     return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
 
-def products_in_tf32(enabled: bool) -> AbstractContextManager[Any]:
+def products_in_tf32(enabled: bool) -> AbstractContextManager[object]:
     return _Tf32Products() if enabled else nullcontext()
 
 
@@ -68,7 +68,11 @@ class _Tf32Products(TorchFunctionMode):
     """Rounds the operands of `linear`, and of its backward products, as tensor cores do."""
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> Any:
         if func is not torch.nn.functional.linear:
             return func(*args, **(kwargs or {}))

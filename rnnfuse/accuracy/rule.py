@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -68,8 +67,8 @@ def compare(layer: Layer, grads: Results, actual: Named, reference_device: Devic
 
 def check_module(
     module: nn.Module,
-    outcomes: Callable[[Any], Named],
-    eagerly: Callable[[], AbstractContextManager[Any]],
+    outcomes: Callable[[nn.Module], Named],
+    eagerly: Callable[[], AbstractContextManager[object]],
     tf32: bool = False,
 ) -> float:
     """Hold a module, on the current backend, to the rule.

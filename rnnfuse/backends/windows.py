@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rnnfuse import _cpu
 from rnnfuse.cells import Parameters
-from rnnfuse.layer import Backend, Batch, Layer, LayerSpec, state_dtype
+from rnnfuse.layer import Backend, Batch, Kernels, Layer, LayerSpec, state_dtype
 from rnnfuse.layer.contract import Optionals
 from rnnfuse.torch_private import add_to_each
 
@@ -33,7 +33,8 @@ def split(
 
     With a `direction`, the batch has the restarts of that one alone.
     """
-    size, batch_first, sizes, lengths, restarts = batch[1:]
+    size, batch_first, sizes = batch.size, batch.batch_first, batch.batch_sizes
+    lengths, restarts = batch.lengths, batch.restarts
     if restarts is not None and direction is not None:
         restarts = restarts[:, direction : direction + 1]
     windows, row = [], 0
@@ -80,6 +81,12 @@ class Windowed(Backend):
         return [state.new_empty(_CHECKPOINTS, *state.shape) for state in layer.initial]
 
 
+class _Direction(NamedTuple):
+    kernels: Kernels
+    parameters: slice  # of the layer's
+    order: int  # in which it visits the windows: 1 or -1
+
+
 class _WindowedKernels:
     """The directions visit the windows in opposite orders, so each is a layer of its own."""
 
@@ -87,11 +94,12 @@ class _WindowedKernels:
         self._spec, self._steps, each = spec, steps, len(spec.cell.names)
         self._widths = spec.cell.state_widths(spec.hidden, spec.output_width)
         self._carried = {"dtype": state_dtype(spec.dtype), "device": spec.device}
-        self._directions, spec = [], spec._replace(recomputed=steps is None)
+        self._directions: list[_Direction] = []
+        spec = spec._replace(recomputed=steps is None)
         for d in range(spec.directions):
             ours, reverse = slice(d * each, (d + 1) * each), spec.reverse != (d == 1)
             one = spec._replace(directions=1, first=0, present=spec.present[ours], reverse=reverse)
-            self._directions.append((inner.prepare(one), ours, -1 if reverse else 1))
+            self._directions.append(_Direction(inner.prepare(one), ours, -1 if reverse else 1))
 
     def forward(
         self,
@@ -111,7 +119,7 @@ class _WindowedKernels:
             shape = places, spec.directions, spec.size, width
             tape.append(torch.full(shape, value, **self._carried))  # type: ignore[call-overload]
         prefer_huge_pages(sequences)
-        for d, (kernels, ours, order) in enumerate(self._directions):
+        for d, (kernels, own_parameters, order) in enumerate(self._directions):
             states, (mask, *ends), windows = self._of_direction(
                 d, batch, tape, [dropout_mask, *final, *initial], [x], sequences
             )
@@ -122,7 +130,14 @@ class _WindowedKernels:
                 leaving = ends[: len(final)] if last else states[(n + 1) % places]
                 entering = states[n % places]
                 kernels.forward(
-                    window, rows, parameters[ours], mask, entering, leaving, written, False
+                    window,
+                    rows,
+                    parameters[own_parameters],
+                    mask,
+                    entering,
+                    leaving,
+                    written,
+                    False,
                 )
         return tape if save else ()
 
@@ -139,9 +154,9 @@ class _WindowedKernels:
         grad_x: Tensor | None,
         requires_grad: bool,
     ) -> Parameters:
-        learned: list[Tensor | None] = []
+        weight_grads: list[Tensor | None] = []
         prefer_huge_pages([grad_x])
-        for d, (kernels, ours, order) in enumerate(self._directions):
+        for d, (kernels, own_parameters, order) in enumerate(self._directions):
             states, (mask, *ends), windows = self._of_direction(
                 d,
                 batch,
@@ -153,18 +168,21 @@ class _WindowedKernels:
             carried, result = ends[: len(tape)], ends[len(tape) :]
             totals: list[Tensor] = []
             for n, (window, rows, grad, *upstream) in reversed(list(enumerate(windows[::order]))):
-                inputs = window, rows, parameters[ours], mask
+                inputs = window, rows, parameters[own_parameters], mask
                 passed = list(map(torch.empty_like, result)) if n else result
                 unused = []
                 for width in self._widths[: len(upstream)]:
                     unused.append(rows.new_empty(*rows.shape[:-1], width))
-                steps = kernels.forward(*inputs, states[n], passed, unused, True)
+                # Forward again over this window alone, for the tape that backward needs.
+                window_tape = kernels.forward(*inputs, states[n], passed, unused, True)
+                # The second direction's gradient of x is added to the first's.
                 share = rows.new_empty(rows.shape) if d and grad is not None else grad
                 shares = kernels.backward(
-                    *inputs, steps, upstream, carried, passed, share, requires_grad
+                    *inputs, window_tape, upstream, carried, passed, share, requires_grad
                 )
                 if share is not grad:
                     grad += share
+                # The weights' gradients are summed over the windows in the state's precision.
                 carried, summed = passed, []
                 for part in shares:
                     if part is not None:
@@ -172,10 +190,10 @@ class _WindowedKernels:
                 if totals:
                     add_to_each(totals, summed)
                 totals = totals or summed
-                del steps, unused
+                del window_tape, unused
             for part in shares:
-                learned.append(None if part is None else totals.pop(0).to(part.dtype))
-        return learned
+                weight_grads.append(None if part is None else totals.pop(0).to(part.dtype))
+        return weight_grads
 
     def _of_direction(
         self,

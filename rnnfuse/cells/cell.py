@@ -52,7 +52,7 @@ class Generated(NamedTuple):
 class OnnxNode(NamedTuple):
     name: str
     gates: tuple[int, ...]  # where each of ONNX's gates is among PyTorch's
-    attributes: dict[str, Any]  # a list is repeated for each direction
+    attributes: dict[str, int | list[str]]  # a list is repeated for each direction
 
 
 class Cell:
@@ -85,12 +85,8 @@ class Cell:
         self.generated, layout = generated, generated.layout if generated else _cpu.layouts[name]
         self.carries = carries
         self.name, self.project, self.recur, self.weights_type = name, project, recur, weights_type
-        self.stock, self.onnx, self.like_torch, self.projection = (
-            stock,
-            onnx,
-            like_torch,
-            projection,
-        )
+        self.stock, self.onnx = stock, onnx
+        self.like_torch, self.projection = like_torch, projection
         self.stages: int = layout["stages"]
         self.inputs: int = layout["inputs"]
         self.unprojected: int = layout["unprojected"]
@@ -115,7 +111,9 @@ class Cell:
     def __repr__(self) -> str:
         return f"Cell({self.name})"
 
-    def step(self, x: torch.Tensor, state: State, weights: Any, dropout_mask: Any = None) -> State:
+    def step(
+        self, x: torch.Tensor, state: State, weights: Any, dropout_mask: torch.Tensor | None = None
+    ) -> State:
         return self.recur(self.project(x, weights), state, weights, dropout_mask)
 
     def arrange(self, given: list[Any], bias: bool = True) -> list[Any]:
@@ -145,7 +143,7 @@ class Cell:
         each = len(self.names)
         return [parameters[first : first + each] for first in range(0, len(parameters), each)]
 
-    def flatten(self, weights: Sequence[Any]) -> Parameters:
+    def flatten(self, weights: Sequence[object]) -> Parameters:
         """From a `weights_type` for each layer and direction."""
         return [getattr(given, name) for given in weights for name in self.names]
 

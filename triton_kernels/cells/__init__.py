@@ -1,14 +1,16 @@
 """Each cell's two passes, under the name that `rnnfuse.cells` gives it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from rnnfuse.cells import Cell
 from rnnfuse.triton_kernels.cells import generated, gru, lstm, lstm_norm, lswm, rnn
 from rnnfuse.triton_kernels.cells.projected import projected_backward, projected_forward
+from rnnfuse.triton_kernels.language import DeviceFunction
 
 
 class CellPasses(NamedTuple):
-    forward: Any
-    backward: Any
+    forward: DeviceFunction
+    backward: DeviceFunction
     held: int = 0  # values that backward hands from stage to stage, after the states' gradients
 
     def projected(self) -> "CellPasses":
@@ -33,7 +35,7 @@ PASSES = {
 }
 
 
-def passes_of(cell: Any) -> CellPasses:
+def passes_of(cell: Cell) -> CellPasses:
     if cell.generated:
         return CellPasses(*generated.passes(cell.name, cell.generated.triton))
     return PASSES[cell.name]

@@ -2,23 +2,18 @@
 
 import linecache
 from functools import cache
-from typing import Any
 
 import triton.language as tl
 
 from rnnfuse.triton_kernels import numerics, unit
-from rnnfuse.triton_kernels.language import device_function, divide, library
+from rnnfuse.triton_kernels.language import DeviceFunction, device_function, divide, library
 
 
 @cache
-def passes(name: str, source: str) -> tuple[Any, Any]:
+def passes(name: str, source: str) -> tuple[DeviceFunction, DeviceFunction]:
     path = f"<rnnfuse {name}>"
-    linecache.cache[path] = (
-        len(source),
-        None,
-        source.splitlines(True),
-        path,
-    )  # Triton reads it there
+    # Triton reads a function's source from there.
+    linecache.cache[path] = (len(source), None, source.splitlines(True), path)
     names = {"__name__": name, "tl": tl, "library": library, "divide": divide}
     names |= {"device_function": device_function}
     names |= {name: getattr(numerics, name) for name in ("sigmoid", "tanh", "zeros")}

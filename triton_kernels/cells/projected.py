@@ -3,15 +3,13 @@
 The projection takes the last stage, and the last slot of each table.
 """
 
-from typing import Any
-
 import triton.language as tl
 
-from rnnfuse.triton_kernels.language import device_function
+from rnnfuse.triton_kernels.language import DeviceFunction, device_function
 from rnnfuse.triton_kernels.unit import Unit, emit, refeed, save
 
 
-def projected_forward(inner: Any) -> Any:
+def projected_forward(inner: DeviceFunction) -> DeviceFunction:
     @device_function
     def forward(
         STAGE: tl.constexpr,
@@ -34,7 +32,7 @@ def projected_forward(inner: Any) -> Any:
     return forward
 
 
-def projected_backward(inner: Any) -> Any:
+def projected_backward(inner: DeviceFunction) -> DeviceFunction:
     @device_function
     def backward(
         STAGE: tl.constexpr,

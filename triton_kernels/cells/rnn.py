@@ -1,19 +1,17 @@
 """torch.nn.RNN's cell, with tanh or ReLU, as in csrc/cells/rnn.h."""
 
-from typing import Any
-
 import triton.language as tl
 
 from rnnfuse.triton_kernels.cells.lstm import preactivation
 from rnnfuse.triton_kernels.cells.tape import decode_gate, encode_gate
-from rnnfuse.triton_kernels.language import device_function
+from rnnfuse.triton_kernels.language import DeviceFunction, device_function
 from rnnfuse.triton_kernels.numerics import tanh, zeros
 from rnnfuse.triton_kernels.unit import Unit, dropped, emit, refeed, save
 
 OLD_H, ACTIVATION = tl.constexpr(0), tl.constexpr(1)
 
 
-def passes(relu: bool) -> tuple[Any, Any]:
+def passes(relu: bool) -> tuple[DeviceFunction, DeviceFunction]:
     RELU = tl.constexpr(relu)
 
     @device_function

@@ -146,7 +146,7 @@ def _parameter_bytes(entry: str, ptx: str) -> int:
     return int(found[1])
 
 
-def _output(unit: Any, artifact: str) -> bytes:
+def _output(unit: nvrtc.nvrtcProgram, artifact: str) -> bytes:
     buffer = bytearray(_call(f"nvrtcGet{artifact}Size", unit))
     _call(f"nvrtcGet{artifact}", unit, buffer)
     return bytes(buffer)

@@ -4,7 +4,7 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
@@ -34,7 +34,7 @@ def device_for(device: torch.device) -> Device:
 
 
 class _Loaded(NamedTuple):
-    function: Any
+    function: driver.CUfunction
     parameter_bytes: int
 
 

@@ -7,9 +7,12 @@ A call supplies a list of *variables*: sizes, tensors, and `None` for a tensor t
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
+
+if TYPE_CHECKING:
+    from cuda.bindings.driver import CUlaunchConfig
 
 Variables = list[Any]
 
@@ -65,7 +68,7 @@ class Loaded(NamedTuple):
 
     gpu: int
     function: int
-    config: Any  # a `CUlaunchConfig`, whose stream each call replaces
+    config: "CUlaunchConfig"  # each call replaces its stream
 
 
 # Any other kernel is a function of its arguments and the call's variables.
@@ -89,9 +92,15 @@ class Copy(NamedTuple):
 
 
 Command = Gemm | Run | Zero | Copy
+C = TypeVar("C", bound=Command)
 
 
 class EachStep(NamedTuple):
+    commands: Sequence[Command]
+
+
+class Section(NamedTuple):
+    repeated: bool  # at every step
     commands: Sequence[Command]
 
 
@@ -101,15 +110,15 @@ class CommandList(NamedTuple):
     # Pairs of a variable and a number of bytes. If that does not divide its address, nothing runs.
     alignments: Sequence[tuple[int, int]] = ()
 
-    def sections(self) -> list[tuple[bool, Sequence[Command]]]:
-        """Runs of commands, each after whether it is repeated."""
+    def sections(self) -> list[Section]:
         return [
-            (True, item.commands) if isinstance(item, EachStep) else (False, [item])
+            Section(True, item.commands) if isinstance(item, EachStep) else Section(False, [item])
             for item in self.commands
         ]
 
-    def each(self, kind: type) -> list[Any]:
-        return [item for _, items in self.sections() for item in items if isinstance(item, kind)]
+    def each(self, command_type: type[C]) -> list[C]:
+        commands = (command for section in self.sections() for command in section.commands)
+        return [command for command in commands if isinstance(command, command_type)]
 
 
 class Arena:
@@ -139,10 +148,10 @@ def stacked(products: Iterable[Gemm]) -> list[Gemm]:
 
 
 def _extended(stack: Gemm, product: Gemm) -> Gemm | None:
-    if stack[3:6] != product[3:6]:
+    if (stack.m, stack.k, stack.n) != (product.m, product.k, product.n):
         return None
     matrices = []
-    for first, added in zip(stack[:3], product[:3], strict=True):
+    for first, added in ((stack.a, product.a), (stack.b, product.b), (stack.out, product.out)):
         distance = (added.start.offset - first.start.offset) // first.start.dtype.itemsize
         stride = distance if stack.stack == 1 else first.stride
         expected = first._replace(start=first.start + stride * stack.stack, stride=0)

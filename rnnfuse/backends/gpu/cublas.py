@@ -59,7 +59,8 @@ def check(function: str, status: int) -> None:
 def arguments(product: Gemm, tf32: bool) -> tuple[Argument, ...]:
     """Those of `GEMM` that follow the handle."""
     a, b, out, m, k, n, accumulate, stack = product
-    if any(isinstance(size, int) and size > MAX_SIZE for size in (m, k, n, a[1], b[1], out[1])):
+    sizes = m, k, n, a.leading, b.leading, out.leading
+    if any(isinstance(size, int) and size > MAX_SIZE for size in sizes):
         raise ValueError(f"cuBLAS takes sizes below 2^31, not those of {product}")
     dtype = a.start.dtype
     compute = COMPUTE_32F_FAST_TF32 if tf32 and dtype == torch.float32 else COMPUTE_32F

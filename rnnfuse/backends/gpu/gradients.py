@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +13,14 @@ from rnnfuse.layer import LayerSpec
 from rnnfuse.torch_private import copy_to_each
 
 
+class Part(NamedTuple):
+    """Where one parameter's gradient is in the shared allocation."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
 class GradientLayout:
     """A layer's parameter gradients share one allocation, so one product can write to several."""
 
@@ -20,13 +29,12 @@ class GradientLayout:
         arena, dtype = Arena(GRADIENTS), spec.parameter_dtype
         shapes = spec.cell.parameter_shapes(spec.input_size, spec.hidden, spec.output_width)
         starts: list[Address | None] = []
-        # The shape, strides and offset of each parameter that there is.
-        self.parts: list[tuple[tuple[int, ...], tuple[int, ...], int] | None] = []
+        self.parts: list[Part | None] = []
         for shape, present in zip(shapes * spec.directions, spec.present, strict=True):
             start = arena.take(dtype, prod(shape)) if present else None
             starts.append(start)
             first = start.offset // dtype.itemsize if start else 0
-            self.parts.append((shape, (*shape[1:], 1), first) if present else None)
+            self.parts.append(Part(shape, (*shape[1:], 1), first) if present else None)
         self.elements = arena.bytes // dtype.itemsize
         self.blocks = blocks_of(spec, starts, dtype)
 

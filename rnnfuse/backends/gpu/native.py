@@ -82,7 +82,8 @@ def _encode(command: Command, tf32: bool) -> tuple[int, list[tuple[int, int]]]:
     elif isinstance(command, Zero):
         function, values = _ZERO, (command.start, command.elements * command.start.dtype.itemsize)
     else:
-        function, values = _COPY, (*command[:2], command.elements * command.source.dtype.itemsize)
+        size = command.elements * command.source.dtype.itemsize
+        function, values = _COPY, (command.destination, command.source, size)
     return function, list(map(_value, values))
 
 

@@ -13,7 +13,7 @@ from rnnfuse import system
 
 
 class DriverError(RuntimeError):
-    def __init__(self, function: str, status: Any) -> None:
+    def __init__(self, function: str, status: driver.CUresult) -> None:
         super().__init__(f"{function} failed with {status.name}")
         self.status = status
 
@@ -43,13 +43,13 @@ def address_of(function: str) -> int:
 
 
 @cache
-def device_handle(index: int) -> Any:
+def device_handle(index: int) -> driver.CUdevice:
     call("cuInit", 0)
     return call("cuDeviceGet", index)
 
 
 @cache
-def primary_context(index: int) -> Any:
+def primary_context(index: int) -> driver.CUcontext:
     return call("cuDevicePrimaryCtxRetain", device_handle(index))
 
 
@@ -85,7 +85,7 @@ def arch(index: int) -> int:
     return 10 * major + minor
 
 
-def load(index: int, cubin: bytes, entry: str, large_clusters: bool = False) -> Any:
+def load(index: int, cubin: bytes, entry: str, large_clusters: bool = False) -> driver.CUfunction:
     """A kernel that may have all the shared memory. It is never unloaded: a graph may hold it."""
     names = driver.CUfunction_attribute
     with context(index), relaxed_capture():
@@ -106,7 +106,7 @@ def launch_config(
     shared_bytes: int = 0,
     cluster: int = 1,
     cooperative: bool = False,
-) -> Any:
+) -> driver.CUlaunchConfig:
     attributes = []
     if cluster > 1:
         clustered = driver.CUlaunchAttribute()

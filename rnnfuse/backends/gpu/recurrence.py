@@ -30,9 +30,15 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, spec: LayerSpec) -> "Problem":
-        widths = spec.hidden, spec.output_width
         return cls(
-            spec.cell, *widths, spec.dtype, spec.tf32, spec.size, spec.directions, spec.device
+            cell=spec.cell,
+            hidden=spec.hidden,
+            output_width=spec.output_width,
+            dtype=spec.dtype,
+            tf32=spec.tf32,
+            batch=spec.size,
+            directions=spec.directions,
+            device=spec.device,
         )
 
     def shape(self, entry: Map) -> tuple[int, int]:

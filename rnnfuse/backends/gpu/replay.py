@@ -1,7 +1,6 @@
 """Runs a command list from Python, with PyTorch's matmul: for AMD's GPUs and emulated kernels."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,8 +49,8 @@ class Replayer:
         elif isinstance(command, Zero):
             memory_at(command.start, variables)[: command.elements].zero_()
         else:
-            to, source = (memory_at(start, variables)[: command.elements] for start in command[:2])
-            to.copy_(source)
+            source = memory_at(command.source, variables)[: command.elements]
+            memory_at(command.destination, variables)[: command.elements].copy_(source)
 
 
 def word_of(argument: Argument, variables: Variables) -> int:
@@ -68,8 +67,8 @@ def memory_at(start: Address, variables: Variables) -> Tensor:
         return torch.empty(0, dtype=start.dtype, device="cpu")
     storage, size = tensor.untyped_storage(), start.dtype.itemsize
     first = (tensor.storage_offset() * tensor.itemsize + start.offset) // size
-    vector: Any = tensor.new_empty(0, dtype=start.dtype)
-    return vector.set_(storage, first, (storage.nbytes() // size - first,))
+    vector = tensor.new_empty(0, dtype=start.dtype)
+    return vector.set_(storage, first, (storage.nbytes() // size - first,), (1,))
 
 
 def _multiply(product: Gemm, variables: Variables, tf32: bool) -> None:

@@ -7,7 +7,7 @@ those commands. Nothing here waits for the device.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,14 +66,14 @@ class KernelBackend(Backend):
         return empty_tape(layer)
 
 
-class _Bound(NamedTuple):
+class _BuiltPass(NamedTuple):
     run: Callable[[Variables], bool]
     alignments: Sequence[tuple[int, int]]
     scratch: int  # in elements of the input's dtype
 
 
 class GpuLayer:
-    """`Kernels` for one kernel. A pass is compiled and laid out when it is first needed."""
+    """`Kernels` for one kernel. A pass is compiled and built when it is first needed."""
 
     def __init__(self, kernel: Kernel, spec: LayerSpec) -> None:
         self.kernel, self._spec, cell = kernel, spec, spec.cell
@@ -85,7 +85,7 @@ class GpuLayer:
         self._input_width = spec.directions * cell.inputs * spec.hidden
         self._no_state = (None,) * cell.states
         self._no_gradients = (None,) * len(spec.present)
-        self._passes: dict[tuple[Any, ...], _Bound] = {}
+        self._passes: dict[Pass, _BuiltPass] = {}
 
     def forward(
         self,
@@ -109,23 +109,26 @@ class GpuLayer:
             dense = [part.new_empty(part.shape) for part in sequences]
         allocate = x.new_empty if spec.input_size else x.new_zeros  # a sum of no terms
         leaving = final[0].dtype if final else None
-        entering = initial[0].dtype if initial else leaving
+        which = Pass(
+            backward=False,
+            one_step=batch.steps == 1,
+            entering=initial[0].dtype if initial else leaving,
+            leaving=leaving,
+            trains=save,
+            needs_x=False,
+        )
         self._run(
-            (False, batch.steps == 1, entering, leaving, save, False),
+            which,
             batch,
             rows,
             x,
-            allocate(rows * self._input_width) if self._projects else None,
-            tape,
-            (
-                dropout_mask,
-                None,
-                None,
-                *(initial or self._no_state),
-                *(final or self._no_state),
-                *dense,
-            ),
             parameters,
+            dropout_mask,
+            per_row=allocate(rows * self._input_width) if self._projects else None,
+            tape=tape,
+            entering=initial,
+            leaving=final,
+            sequences=dense,
         )
         if dense is not sequences:
             copy_to_each([*sequences], [*dense])
@@ -146,52 +149,78 @@ class GpuLayer:
     ) -> Parameters:
         spec, layout = self._spec, self._gradients
         rows = batch.steps * batch.size if batch.batch_sizes is None else x.shape[0]
-        flat: Any = (
-            x.new_empty(layout.elements, dtype=spec.parameter_dtype) if requires_grad else None
-        )
-        if rows:
-            emitted = x.new_empty((rows, *self._emitted_shape))
-            dense_x = grad_x if grad_x is None or grad_x.is_contiguous() else x.new_empty(x.shape)
-            if requires_grad and self._projects and batch.lengths is not None:
-                x = batch.without_padding(x.reshape(rows, -1))
-            tensors = [dropout_mask, dense_x, flat, *grad_final, *(grad_initial or self._no_state)]
-            for grad in grad_sequences:
-                tensors.append(None if grad is None else grad.contiguous())
-            entering = leaving = grad_initial[0].dtype if grad_initial else None
-            for grad in grad_final:
-                entering = entering if grad is None else grad.dtype
-            which = True, batch.steps == 1, entering, leaving, requires_grad, grad_x is not None
-            self._run(which, batch, rows, x, emitted, tape[0], tensors, parameters)
-            if requires_grad and not self.kernel.sums_vectors:
-                layout.sum_vectors(emitted, flat)
-            if dense_x is not None and not self._projects:
-                adjoints = emitted[:, :, : spec.cell.inputs]
-                torch.sum(adjoints, 1, out=dense_x.view(rows, -1, spec.hidden))
-            if grad_x is not None and dense_x is not grad_x:
-                grad_x.copy_(dense_x)  # type: ignore[arg-type]
-        else:
+        flat = x.new_empty(layout.elements, dtype=spec.parameter_dtype) if requires_grad else None
+        if not rows:
             _pass_on(spec, [0 if grad is None else grad for grad in grad_final], grad_initial)
-            flat = flat.zero_() if requires_grad else None
-        if not requires_grad:
+            return self._split(None if flat is None else flat.zero_())
+
+        emitted = x.new_empty((rows, *self._emitted_shape))
+        dense_x = grad_x if grad_x is None or grad_x.is_contiguous() else x.new_empty(x.shape)
+        if requires_grad and self._projects and batch.lengths is not None:
+            x = batch.without_padding(x.reshape(rows, -1))
+        entering = leaving = grad_initial[0].dtype if grad_initial else None
+        for grad in grad_final:
+            entering = entering if grad is None else grad.dtype
+        which = Pass(
+            backward=True,
+            one_step=batch.steps == 1,
+            entering=entering,
+            leaving=leaving,
+            trains=requires_grad,
+            needs_x=grad_x is not None,
+        )
+        self._run(
+            which,
+            batch,
+            rows,
+            x,
+            parameters,
+            dropout_mask,
+            per_row=emitted,
+            tape=tape[0],
+            entering=grad_final,
+            leaving=grad_initial,
+            sequences=[None if grad is None else grad.contiguous() for grad in grad_sequences],
+            grad_x=dense_x,
+            gradients=flat,
+        )
+        if flat is not None and not self.kernel.sums_vectors:
+            layout.sum_vectors(emitted, flat)
+        if dense_x is not None and not self._projects:
+            adjoints = emitted[:, :, : spec.cell.inputs]
+            torch.sum(adjoints, 1, out=dense_x.view(rows, -1, spec.hidden))
+        if grad_x is not None and dense_x is not None and dense_x is not grad_x:
+            grad_x.copy_(dense_x)
+        return self._split(flat)
+
+    def _split(self, gradients: Tensor | None) -> Parameters:
+        """Each parameter's gradient, from the allocation that they share."""
+        if gradients is None:
             return self._no_gradients
-        return [None if part is None else alias(flat, *part) for part in layout.parts]
+        return [None if part is None else alias(gradients, *part) for part in self._gradients.parts]
 
     def _run(
         self,
-        which: tuple[Any, ...],
+        which: Pass,
         batch: Batch,
         rows: int,
         x: Tensor,
+        parameters: Parameters,
+        dropout_mask: Tensor | None,
+        *,
         per_row: Tensor | None,
         tape: Tensor | None,
-        others: Optionals,
-        parameters: Parameters,
+        entering: Optionals,
+        leaving: Optionals,
+        sequences: Optionals,
+        grad_x: Tensor | None = None,
+        gradients: Tensor | None = None,
     ) -> None:
-        """Lists the variables as variables.py has them. `which` has the fields of a `Pass`."""
+        """Lists the variables in the order of `variables.py`, and runs the pass's commands."""
         spec = self._spec
         if rows > MAX_SIZE:
             raise ValueError(f"a GPU takes {MAX_SIZE} rows (time x batch) at most, not {rows}")
-        chosen = self._passes.get(which) or self._lay_out(Pass(*which))
+        chosen = self._passes.get(which) or self._build(which)
         x_stride = spec.input_size
         if not x.is_contiguous():
             x = x.reshape(rows, -1)
@@ -207,12 +236,16 @@ class GpuLayer:
         scratch = x.new_empty(chosen.scratch) if chosen.scratch else None
         variables: Variables = [
             *(0, batch.steps, rows, x_stride, None, x, per_row, scratch, tape),
-            *(offsets, lengths, batch.restarts, *others, *parameters),
+            *(offsets, lengths, batch.restarts, dropout_mask, grad_x, gradients),
+            *(entering or self._no_state),
+            *(leaving or self._no_state),
+            *sequences,
+            *parameters,
         ]
         if not chosen.run(variables):
             _run_realigned(chosen, variables, spec.device)
 
-    def _lay_out(self, which: Pass) -> _Bound:
+    def _build(self, which: Pass) -> _BuiltPass:
         spec, layout, scratch = self._spec, self._gradients, Arena(SCRATCH)
         recurrence = recurrence_of(spec, which)
         before, after = [] if which.backward else _input_products(spec), []
@@ -241,7 +274,7 @@ class GpuLayer:
             from rnnfuse.backends.gpu.native import native_runner
 
             run = native_runner(command_list, launches[0].kernel.gpu)
-        bound = _Bound(run, command_list.alignments, scratch.bytes // spec.dtype.itemsize)
+        bound = _BuiltPass(run, command_list.alignments, scratch.bytes // spec.dtype.itemsize)
         return self._passes.setdefault(which, bound)
 
 
@@ -267,7 +300,7 @@ def _cast(parameters: Parameters, like: Tensor) -> Parameters:
     return copies
 
 
-def _run_realigned(chosen: _Bound, variables: Variables, device: torch.device) -> None:
+def _run_realigned(chosen: _BuiltPass, variables: Variables, device: torch.device) -> None:
     """For a GPU that is not the current one, or views that start between two of a kernel's loads.
 
     What a kernel writes to is never such a view: it is whole rows of a fresh tensor.

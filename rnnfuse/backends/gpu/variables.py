@@ -1,6 +1,7 @@
 """The variables of a layer's command lists, and where in them a kernel finds each thing."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ def blocks_of(spec: LayerSpec, starts: Sequence[Address | None], dtype: torch.dt
         blocks.vectors.append([])
         for entry in cell.maps:
             blocks.matrices[-1].append(cursors[entry.matrix])
-            cursors[entry.matrix] += shape(entry)[0] * shape(entry)[1]
+            cursors[entry.matrix] += prod(shape(entry))
         for vector in cell.vectors:
             blocks.vectors[-1].append(cursors[cell.matrices + vector.tensor])
             cursors[cell.matrices + vector.tensor] += spec.hidden
@@ -56,7 +57,7 @@ class Pass(NamedTuple):
     one_step: bool
     entering: torch.dtype | None  # of the state, if there is one
     leaving: torch.dtype | None
-    trains: bool  # forward, whether it saves the tape; backward, whether parameters learn
+    trains: bool  # forward, whether it saves the tape; backward, whether weights need gradients
     needs_x: bool
 
 

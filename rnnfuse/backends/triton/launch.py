@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, CompiledKernel
 
 from rnnfuse.backends.gpu.commands import Address, Argument, Loaded, Run, Variables
 from rnnfuse.backends.gpu.recurrence import Problem
@@ -33,7 +33,8 @@ _POINTERS = {
 # The driver reads only as many as there are.
 _APPENDED = (None,) * 4
 
-Path = tuple[int, ...]
+Tree = tuple[object, ...]  # nested tuples, as Triton takes a kernel's arguments
+Path = tuple[int, ...]  # the place of a leaf in one
 
 
 def command(
@@ -41,15 +42,15 @@ def command(
     target: Target,
     grid: tuple[int, int, int],
     warps: int,
-    arguments: tuple[Any, ...],
-    constants: tuple[Any, ...],
+    arguments: Tree,
+    constants: tuple[object, ...],
 ) -> Run:
     """`arguments` are a command's, in tuples. `constants` are the kernel's last ones."""
     words = [leaf for _, leaf in _leaves(arguments) if leaf is not None]
     if INTERPRETED:
 
         def interpret(_: Sequence[Argument], variables: Variables) -> None:
-            def resolve(leaf: Argument) -> Any:
+            def resolve(leaf: Argument) -> torch.Tensor | int:
                 if isinstance(leaf, Address):
                     return memory_at(leaf, variables)
                 return word_of(leaf, variables)
@@ -77,9 +78,9 @@ def compile_for(
     problem: Problem,
     target: Target,
     warps: int,
-    arguments: tuple[Any, ...],
-    constants: tuple[Any, ...],
-) -> Any:
+    arguments: Tree,
+    constants: tuple[object, ...],
+) -> CompiledKernel:
     types = _mapped(
         lambda leaf: _POINTERS[leaf.dtype] if isinstance(leaf, Address) else "i32",
         arguments,
@@ -100,13 +101,13 @@ def _compile(
     device: torch.device,  # Triton loads a compiled kernel for one GPU only
     target: Target,
     warps: int,
-    types: tuple[Any, ...],
+    types: Tree,
     alignments: tuple[tuple[Path, int], ...],
-    constants: tuple[Any, ...],
+    constants: tuple[object, ...],
     fuses_multiply_add: bool,
-) -> Any:
+) -> CompiledKernel:
     signature = (*types, *["constexpr"] * len(constants))
-    known: dict[Path, Any] = {
+    known: dict[Path, object] = {
         path: None for path, type_name in _leaves(types) if type_name == "constexpr"
     }
     known |= {(index,): value for index, value in enumerate(constants, len(types))}
@@ -118,7 +119,8 @@ def _compile(
     )
     # A loop asks for its own stages.
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": fuses_multiply_add}
-    compiled = triton.compile(source, GPUTarget(*target[:3]), options)
+    gpu = GPUTarget(target.backend, target.arch, target.warp_size)
+    compiled = triton.compile(source, gpu, options)
     metadata = compiled.metadata
     if metadata.shared > target.shared_bytes:
         raise triton.OutOfResources(metadata.shared, target.shared_bytes, "shared memory")
@@ -128,13 +130,13 @@ def _compile(
 
 
 @cache
-def _load(gpu: int, compiled: Any) -> int:
+def _load(gpu: int, compiled: CompiledKernel) -> int:
     from rnnfuse.backends.gpu import nvidia
 
     return int(nvidia.load(gpu, compiled.kernel, compiled.name))
 
 
-def _leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _leaves(tree: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(tree, tuple):
         for index, branch in enumerate(tree):
             yield from _leaves(branch, (*path, index))
@@ -142,7 +144,7 @@ def _leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, tree
 
 
-def _mapped(convert: Callable[[Any], Any], tree: Any, absent: Any = None) -> Any:
+def _mapped(convert: Callable[[Argument], object], tree: Any, absent: str | None = None) -> Any:
     if not isinstance(tree, tuple):
         return absent if tree is None else convert(tree)
     return getattr(tree, "_make", tuple)([_mapped(convert, branch, absent) for branch in tree])

@@ -35,7 +35,7 @@ class ResidentKernel:
     def programs(self) -> dict[str, tuple[CudaProgram, LaunchShape]]:
         with ThreadPoolExecutor() as pool:
             builds = dict(zip(_PLAIN, pool.map(self.build, _PLAIN.values()), strict=True))
-        return {name: build[:2] for name, build in builds.items()}
+        return {name: (build.program, build.launch) for name, build in builds.items()}
 
     def commands(self, recurrence: RecurrenceArgs, scratch: Arena) -> list[Command | EachStep]:
         tiling, problem = self.tiling, recurrence.problem
