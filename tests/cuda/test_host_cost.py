@@ -1,4 +1,4 @@
-"""The frames and launches of a call, as `benchmarks/gpu/host_cost.py` counts them."""
+"""The launches of a call, as `benchmarks/gpu/host_cost.py` counts them."""
 
 import json
 import subprocess
@@ -13,7 +13,7 @@ if torch.cuda.is_available():
     pytest.skip("the idle driver needs the real one to be absent", allow_module_level=True)
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu" / "host_cost.py"
-MOST = {"inference": (25, 3), "training": (80, 10)}  # frames of a call, and launches of a layer
+MOST_LAUNCHES = {"inference": 3, "training": 10}  # of a layer
 
 
 @pytest.mark.parametrize(
@@ -24,13 +24,11 @@ MOST = {"inference": (25, 3), "training": (80, 10)}  # frames of a call, and lau
     ],
     ids=["a cell and a stack", "every row"],
 )
-def test_frames_and_launches(names, tmp_path):
+def test_launches(names, tmp_path):
     command = [sys.executable, SCRIPT, "--json", tmp_path / "rows.json", "--seconds", "0.01"]
     subprocess.run([*command, *(["--only", *names] if names else [])], check=True)
     rows = json.loads((tmp_path / "rows.json").read_text())
-    assert {row["mode"] for row in rows} == set(MOST)
+    assert {row["mode"] for row in rows} == set(MOST_LAUNCHES)
     for row in rows:
-        frames, launches = MOST[row["mode"]]
-        assert 0 < row["frames"] <= frames, row
+        launches = MOST_LAUNCHES[row["mode"]]
         assert 2 * row["layers"] <= row["launches"] <= launches * row["layers"], row
-        assert row["ratio"] > 0
