@@ -9,7 +9,7 @@ NATIVE := CMakeLists.txt setup.py pyproject.toml $(wildcard csrc/*.h csrc/cpu/* 
 TEST_PYTHON := OMP_NUM_THREADS=1 $(BIN)/python
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test quick-test gpu-test lint wheel
+.PHONY: demo test quick-test gpu-test quick-gpu-test lint wheel
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ quick-test: $(VENV)/installed-test
 # The tests that need a GPU, on a simulated one. With a real one, `make test` runs them.
 gpu-test: $(VENV)/installed-test
 	$(TEST_PYTHON) -m tests.simulated_gpu $(PYTEST) -m gpu
+
+quick-gpu-test: $(VENV)/installed-test
+	$(TEST_PYTHON) -m tests.simulated_gpu $(PYTEST) -m "gpu and not slow"
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check

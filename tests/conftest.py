@@ -11,7 +11,7 @@ from rnnfuse.backends.gpu import autotune, comparison
 from rnnfuse.layer import contract
 from rnnfuse.runtime import dispatch
 from rnnfuse.runtime.baseline import operators as operator_baseline
-from tests import simulated_gpu
+from tests import simulated_gpu, skips
 from tests.watching import watching_kernels
 
 # These are read at first use. No test depends on what an earlier run left in a cache.
@@ -22,6 +22,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_configure(config):
+    config.pluginmanager.register(skips)
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     has_gpu = torch.cuda.is_available() and not torch.version.hip
@@ -29,9 +33,9 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("simulated_gpu"):
             item.add_marker("gpu")
             if not simulated_gpu.is_active():
-                item.add_marker(pytest.mark.skip("needs the simulated GPU: make gpu-test"))
+                item.add_marker(pytest.mark.skip(skips.NO_SIMULATED_GPU))
         elif item.get_closest_marker("gpu") and not has_gpu:
-            item.add_marker(pytest.mark.skip("needs an NVIDIA GPU, or make gpu-test"))
+            item.add_marker(pytest.mark.skip(skips.NO_GPU))
 
 
 @pytest.fixture(autouse=True)

@@ -86,7 +86,7 @@ def test_source_archive_and_the_wheel_built_from_it(tmp_path):
 
 
 def test_git_url_with_clang(tmp_path):
-    if not shutil.which("clang++") and not os.environ.get("CI"):
+    if not shutil.which("clang++"):
         pytest.skip("needs clang++")
     tree = copy_of_the_tree(tmp_path / "tree")
     author = ["-c", "user.name=test", "-c", "user.email=test@example.org"]

@@ -18,7 +18,9 @@ WIDTH, HIDDEN = 5, 7
 KINDS = ("lstm", "gru", "lswm")
 STATES = {"lstm": 2, "gru": 1, "lswm": 5}
 FUSED = {"lstm": rnnfuse.LSTM, "gru": rnnfuse.GRU, "lswm": rnnfuse.LSWMLayer}
-needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from torch")
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 every_kind = pytest.mark.parametrize("kind", KINDS)
 needs_gpu = pytest.mark.gpu
 
