@@ -8,10 +8,11 @@ import argparse
 import copy
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from tables import Table, markdown
 from torch import Tensor, func, nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -213,6 +214,15 @@ def measure(
     return f"{ms['stock']:.1f} / {ms['fused']:.1f} ({ms['stock'] / ms['fused']:.2f}x)"
 
 
+def table(device: str, seconds: float, only: Sequence[str] = ("",)) -> Table:
+    """The paths with any of `only` in their name."""
+    layer_types = ("LSTM", "GRU", "LSWM")
+    yield ["Path: stock / rnnfuse, ms", *layer_types]
+    chosen = [name for name in PATHS if any(word in name for word in only)]
+    for name in tqdm(chosen, leave=False, disable=None):
+        yield [name, *(measure(PATHS[name], layer, device, seconds) for layer in layer_types)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -222,14 +232,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # PyTorch's notices about TorchScript
-    layer_types = ("LSTM", "GRU", "LSWM")
-    print(f"| Path: stock / rnnfuse, ms | {' | '.join(layer_types)} |\n|---|---|---|---|")
-    chosen = [name for name in PATHS if any(word in name for word in arguments.only)]
-    for name in tqdm(chosen, leave=False, disable=None):
-        entries = [
-            measure(PATHS[name], k, arguments.device, arguments.seconds) for k in layer_types
-        ]
-        tqdm.write(f"| {name} | {' | '.join(entries)} |")
+    print(markdown(table(arguments.device, arguments.seconds, arguments.only)))
 
 
 if __name__ == "__main__":

@@ -1,86 +1,158 @@
-"""Turns the JSON files of `python -m rnnfuse bench` into the docs' data and picture of the sweep.
+"""Measures the layers on this machine's CPU, and writes the tables of docs/benchmarks.md.
 
-A workload that several files have is taken from the first.
+Each table replaces the text between its two markers on that page, as soon as it is measured.
 """
 
 import argparse
-import csv
-import json
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from matplotlib.colors import TwoSlopeNorm
-from matplotlib.figure import Figure
+import drop_in
+import stress
+import torch
+from tables import Table, markdown
+from tqdm import tqdm
 
-from rnnfuse.bench.rows import OURS, PLAIN
-from rnnfuse.bench.workloads import CELLS, MODES, SUITES, Workload
+from rnnfuse.bench import machine, rows
+from rnnfuse.bench.peers import PEERS
+from rnnfuse.bench.rows import FLOAT32, OURS, Row
+from rnnfuse.bench.workloads import MODES, SUITES, Workload
 
-Rows = dict[Workload, dict[str, Any]]
-TIMED = (OURS, PLAIN, "torch.nn", "onnxruntime", "openvino", "eager")
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+CPU = torch.device("cpu")
+
+SECONDS = 0.3  # of timing for each row, once it has its five samples
+# These keep a run within ten minutes on two cores. `--full` does without them.
+WIDTHS, BATCHES = (64, 128, 512), (1, 32)
+CHECKED_STEPS = 32
+
+_USUAL = Workload("lstm", 200, 32, 128, 128)
+OPTIONS = (
+    Workload("lswm", 200, 64, 64, 64, "training", use="the demo"),
+    replace(_USUAL, mode="training", options=("packed",), use="ragged batches"),
+    replace(_USUAL, mode="training", batch=8, options=("layer_norm",), use="LayerNorm"),
+    *(
+        replace(_USUAL, cell=cell, mode=mode, dtype="bfloat16", use="bfloat16")
+        for cell in ("lstm", "gru")
+        for mode in MODES
+    ),
+)
 
 
-def read(paths: list[Path]) -> Rows:
-    rows: Rows = {}
-    for path in paths:
-        for row in json.loads(path.read_text())["rows"]:
-            if row["fault"]:
-                raise SystemExit(f"{path} has a fault: {row['fault']}")
-            fields = row["workload"] | {"options": tuple(row["workload"]["options"]), "use": ""}
-            rows.setdefault(Workload(**fields), row)
-    return rows
-
-
-def share_of_limit(row: dict[str, Any]) -> float:
-    return row["floor"] / row["timings"][OURS]["median"]
-
-
-def write_table(rows: Rows, path: Path) -> None:
-    with path.open("w", newline="") as file:
-        table = csv.writer(file, lineterminator="\n")
-        times = [f"{name} ms" for name in TIMED]
-        table.writerow(
-            ["workload", "mode", *times, "spread", "speed-up", "of limit", "MiB", "peer MiB"]
+def measure(workloads: Iterable[Workload], full: bool) -> list[Row]:
+    measured = []
+    for workload in tqdm(list(workloads), unit="row", leave=False, disable=None):
+        # The eager loop is slow, and is a peer only where torch.nn lacks the layer.
+        in_torch = workload.cell != "lswm" and set(workload.options) <= {"packed", "one_step"}
+        row = rows.measure(
+            workload,
+            CPU,
+            peers=[name for name in PEERS if not (in_torch and name == "eager")],
+            seconds=SECONDS,
+            checked_steps=None if full else CHECKED_STEPS,
         )
-        for workload, row in rows.items():
-            timings, peaks = row["timings"], row["peak_bytes"]
-            times = [f"{timings[n]['median'] * 1e3:.4g}" if n in timings else "" for n in TIMED]
-            ratios = timings[OURS]["spread"], row["speedup"], share_of_limit(row)
-            memory = peaks[OURS], peaks.get("torch.nn", peaks.get("eager"))
-            figures = [*(f"{r:.2f}" for r in ratios), *(round(peak / 2**20) for peak in memory)]
-            table.writerow([workload, workload.mode, *times, *figures])
+        if row.fault:
+            raise SystemExit(f"{workload}, {workload.mode}: {row.fault}")
+        measured.append(row)
+    rows.confirm_floors(measured, CPU)
+    return measured
 
 
-def draw_sweep(rows: Rows, path: Path) -> None:
-    sweep = {(w.mode, w.cell, w.hidden, w.batch): rows[w] for w in SUITES["sweep"](False)}
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    panels = figure.subplots(len(MODES), len(CELLS))
-    for (mode, cell), axes in zip(((m, c) for m in MODES for c in CELLS), panels.flat, strict=True):
-        shapes = [key[2:] for key in sweep if key[:2] == (mode, cell)]
-        widths, batches = (sorted(set(sizes)) for sizes in zip(*shapes, strict=True))
-        grid = [[sweep[mode, cell, width, batch] for batch in batches] for width in widths]
-        speedups = np.array([[row["speedup"] for row in line] for line in grid])
-        axes.imshow(np.log2(speedups), cmap="RdBu", norm=TwoSlopeNorm(0, -1, 4), aspect="auto")
-        for (down, across), speedup in np.ndenumerate(speedups):
-            style = {"ha": "center", "color": "white" if speedup > 5 else "black"}
-            share = share_of_limit(grid[down][across])
-            axes.text(across, down, f"{speedup:#.3g}".rstrip(".") + "x", weight="bold", **style)
-            axes.text(across, down + 0.08, f"{share:.0%}", size=8, va="top", **style)
-        axes.set_xticks(range(len(batches)), map(str, batches))
-        axes.set_yticks(range(len(widths)), map(str, widths))
-        axes.set(title=f"{cell.upper()} {mode}", xlabel="batch", ylabel="width")
-    figure.suptitle("Speed-up over the fastest peer, and share of the machine's limit")
-    figure.savefig(path, dpi=100)
+def summary(row: Row) -> str:
+    """Such as `6.14 ms, **1.32x** openvino, 56%`."""
+    seconds, peer = row.timings[OURS].median, row.fastest_peer
+    speedup = f"**{row.speedup(peer):.2f}x** {peer}" if peer else "no peer"
+    milliseconds = f"{seconds * 1e3:#.3g}".rstrip(".") if seconds < 1 else f"{seconds * 1e3:.0f}"
+    return f"{milliseconds} ms, {speedup}, {row.floor / seconds:.0%}"
 
 
-def main() -> None:
+def by_mode(measured: Iterable[Row]) -> Table:
+    """A line for each layer, with its two modes side by side."""
+    yield ["Layer, steps x batch", *(mode.capitalize() for mode in MODES)]
+    for layer, same in groupby(measured, lambda row: replace(row.workload, mode="")):
+        summaries = {row.workload.mode: summary(row) for row in same}
+        name = f"{layer} ({layer.use})" if layer.use else str(layer)
+        yield [name, *(summaries.get(mode, "") for mode in MODES)]
+
+
+def swept(full: bool) -> list[Workload]:
+    whole = SUITES["sweep"](False)
+    return [w for w in whole if full or (w.hidden in WIDTHS and w.batch in BATCHES)]
+
+
+def sweep(full: bool) -> Iterator[Table]:
+    yield by_mode(measure(swept(full), full))
+
+
+def applications(full: bool) -> Iterator[Table]:
+    yield by_mode(measure([*SUITES["applications"](False), *OPTIONS], full))
+
+
+def int8(full: bool) -> Iterator[Table]:
+    workloads = [replace(w, dtype="int8") for w in swept(full) if not w.training]
+    yield [
+        ["Layer, steps x batch", "Inference", "Over rnnfuse in float32"],
+        *(
+            [str(row.workload), summary(row), f"{row.speedup(FLOAT32):.1f}x"]
+            for row in measure(workloads, full)
+        ),
+    ]
+
+
+def other_paths(full: bool) -> Iterator[Table]:
+    yield drop_in.table("cpu", SECONDS)
+
+
+def memory(full: bool) -> Iterator[Table]:
+    for name, table in stress.TABLES.items():
+        if full or name != "contention":  # where torch.nn takes seconds for each call
+            yield table()
+
+
+SECTIONS: dict[str, Callable[[bool], Iterator[Table]]] = {
+    "sweep": sweep,
+    "applications": applications,
+    "int8": int8,
+    "drop-in": other_paths,
+    "memory": memory,
+}
+
+
+def with_section(page: str, name: str, text: str) -> str:
+    start, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
+    found = re.search(f"{start}.*?{end}", page, re.DOTALL)
+    if not found:
+        raise SystemExit(f"the page lacks the markers {start} and {end}")
+    return page.replace(found[0], f"{start}\n\n{text}\n\n{end}")
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="with the whole sweep among them")
-    parser.add_argument("--folder", type=Path, default=Path("docs/figures"))
-    options = parser.parse_args()
-    rows = read(options.files)
-    write_table(rows, options.folder / "cpu.csv")
-    draw_sweep(rows, options.folder / "sweep.png")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--full",
+        action="store_true",
+        help="the whole sweep, the accuracy check over all steps, and contention",
+    )
+    parser.add_argument("--page", type=Path, default=PAGE)
+    args = parser.parse_args(arguments)
+    for name in ("machine", *args.only):  # to fail before the first measurement
+        with_section(args.page.read_text(), name, "")
+
+    def write(name: str, text: str) -> None:
+        args.page.write_text(with_section(args.page.read_text(), name, text))
+
+    warnings.filterwarnings("ignore", module="torch")  # its notices about TorchScript
+    write("machine", markdown([["Measured on", ""], *map(list, machine.describe().items())]))
+    for name in args.only:
+        start = time.perf_counter()
+        write(name, "\n\n".join(map(markdown, SECTIONS[name](args.full))))
+        print(f"{name}: written after {time.perf_counter() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,12 @@
 
 import argparse
 import multiprocessing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 
 import torch
+from tables import Table, markdown
 from torch import nn
 
 import rnnfuse
@@ -18,7 +19,6 @@ from rnnfuse.bench.workloads import CELLS, Workload
 
 CPU = torch.device("cpu")
 WIDTH = 128
-Table = Iterator[list[str]]
 
 
 def training(cell: str, steps: int, batch: int, *options: str) -> Job:
@@ -26,7 +26,7 @@ def training(cell: str, steps: int, batch: int, *options: str) -> Job:
 
 
 def milliseconds(calls: list[Call]) -> list[float]:
-    timings = interleaved({str(k): call for k, call in enumerate(calls)}, CPU, 1.5)
+    timings = interleaved({str(k): call for k, call in enumerate(calls)}, CPU, 0.5)
     return [timing.median * 1e3 for timing in timings.values()]
 
 
@@ -119,11 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
     for name in parser.parse_args().only:
-        for number, cells in enumerate(TABLES[name]()):
-            print("| " + " | ".join(cells) + " |", flush=True)
-            if number == 0:
-                print("|---" + "|--:" * (len(cells) - 1) + "|")
-        print()
+        print(markdown(TABLES[name]()), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,10 @@ import pytest
 import rnnfuse
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    str(page.relative_to(ROOT)): page
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
 CODE = {
     name: blocks
     for name, page in PAGES.items()

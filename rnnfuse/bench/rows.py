@@ -57,8 +57,13 @@ def measure(
     peers: Collection[str] = tuple(PEERS),
     kernels: bool = False,
     seconds: float = 1.0,
+    checked_steps: int | None = None,
 ) -> Row:
+    """With `checked_steps`, the accuracy rule is applied to the same layer at that length."""
     row, job = Row(workload), Job(workload, device)
+    checked = job
+    if checked_steps and checked_steps < workload.steps:
+        checked = Job(replace(workload, steps=checked_steps), device)
     with torch.set_grad_enabled(workload.training):
         with rnnfuse.backend(backend) if backend else nullcontext():
             if device.type == "cuda":  # a row is what a long run would get, and is checked as that
@@ -67,7 +72,10 @@ def measure(
             try:
                 tf32 = "TF32" in _explain(job)
                 accuracy.check_module(
-                    job.unquantised, job.outcomes, partial(rnnfuse.backend, "reference"), tf32
+                    checked.unquantised,
+                    checked.outcomes,
+                    partial(rnnfuse.backend, "reference"),
+                    tf32,
                 )
             except accuracy.AccuracyError as error:
                 return replace(row, fault=f"wrong result: {error}")
