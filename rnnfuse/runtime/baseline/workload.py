@@ -88,7 +88,7 @@ class StockWorkload(ABC):
             directions=self.directions,
             device=self.device,
         )
-        options = plan.Options(ragged="packed" if self.packed else None)
+        options = plan.KernelOptions(ragged="packed" if self.packed else None)
         return plan.Config(problem, options, tuple(selection.GPU.split("+")), self.training)
 
     @property
