@@ -1,5 +1,7 @@
 """The few primitives that differ between a GPU and Triton's interpreter."""
 
+import hashlib
+import linecache
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +29,17 @@ once = primitives.once
 precise_tanh = primitives.precise_tanh
 
 DeviceFunction = Callable[..., Any]
+
+
+def definitions(source: str, names: dict[str, Any]) -> dict[str, Any]:
+    """Runs generated source with these globals, and returns them with what it has defined."""
+    name = f"generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    path = f"<rnnfuse {name}>"
+    # Triton reads a function's source from there.
+    linecache.cache[path] = len(source), None, source.splitlines(True), path
+    names = names | {"__name__": name}
+    exec(compile(source, path, "exec"), names)
+    return names
 
 
 def device_function(function: DeviceFunction) -> DeviceFunction:

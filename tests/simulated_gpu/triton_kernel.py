@@ -18,9 +18,9 @@ _POINTEES = {
 }
 
 
-def compile_for_interpreter(gpu, target, warps, types, alignments, constants, *options):
+def compile_for_interpreter(gpu, target, warps, types, alignments, constants, fuses, function):
     """In the place of `rnnfuse.backends.triton.launch._compile`."""
-    kernel = TritonKernel(types, dict(alignments), constants)
+    kernel = TritonKernel(function, types, dict(alignments), constants)
     kernels.register(kernel.image, kernel)
     return Compiled(kernel)
 
@@ -34,17 +34,17 @@ class Compiled:
 
 
 class TritonKernel:
-    entry = "recurrence"
-
-    def __init__(self, types, alignments, constants):
+    def __init__(self, function, types, alignments, constants):
         self.types, self.alignments, self.constants = types, alignments, constants
-        loop, _, spec, _ = constants
-        self.name = f"triton/{loop.__name__}_{'backward' if spec.backward else 'forward'}"
+        self.function, self.entry = function, function.fn.__name__
+        self.name = f"triton/{self.entry}"
+        if self.entry == "recurrence":
+            loop, _, spec, _ = constants
+            self.name = f"triton/{loop.__name__}_{'backward' if spec.backward else 'forward'}"
         self.image = self.name.encode()
 
     def bind(self, parameters, launch, gpu, resident_blocks):
         from rnnfuse.backends.triton.launch import _leaves, _mapped
-        from rnnfuse.triton_kernels.entry import recurrence
 
         passed = [(path, kind) for path, kind in _leaves(self.types) if kind != "constexpr"]
         words = []
@@ -63,7 +63,7 @@ class TritonKernel:
                 return word if kind == "i32" else _memory_from(word, _POINTEES[kind], gpu)
 
             with np.errstate(all="ignore"):  # NumPy would warn of an exponential that overflows
-                recurrence[launch.grid](*_mapped(argument, self.types), *self.constants)
+                self.function[launch.grid](*_mapped(argument, self.types), *self.constants)
 
         return compute
 

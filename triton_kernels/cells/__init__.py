@@ -37,5 +37,5 @@ PASSES = {
 
 def passes_of(cell: Cell) -> CellPasses:
     if cell.generated:
-        return CellPasses(*generated.passes(cell.name, cell.generated.triton))
+        return CellPasses(*generated.passes(cell.generated.triton))
     return PASSES[cell.name]

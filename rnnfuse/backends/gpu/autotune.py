@@ -10,6 +10,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from math import inf
 
@@ -124,7 +125,7 @@ class Autotuner:
                 return
             benchmark = Benchmark(self.config, size, steps)
             try:
-                self._update(work, partial(ChildWorker, benchmark, _timeout()))
+                self._update(work, partial(ChildWorker, benchmark, timeout()))
             except Interrupted:
                 pass
             except WorkerError as error:
@@ -153,7 +154,7 @@ class Autotuner:
             raise NoKernelYet("the check of a kernel was interrupted")
         if is_capturing(device):
             raise NoKernelYet("no kernel is checked yet: run the layer once before capturing it")
-        worker = partial(ThreadWorker, Benchmark(self.config, size, steps), _timeout(), device)
+        worker = partial(ThreadWorker, Benchmark(self.config, size, steps), timeout(), device)
         try:
             with _one_at_a_time:
                 self._update(Tuning.check_first, worker)
@@ -165,7 +166,7 @@ class Autotuner:
     ) -> None:
         """No worker starts if another process has done the work while this one waited."""
         config, names = self.config, list(self.candidates.kernels)
-        with plans.locked(config, _TIMEOUTS_FOR_LOCK * _timeout()):
+        with locked(plans.plan_file(config)):
             tuning = Tuning(config, self._latest_plan(), names, start_worker)
             try:
                 work(tuning)
@@ -186,7 +187,13 @@ class Autotuner:
         return plan
 
 
-def _timeout() -> float:
+def locked(file: str) -> AbstractContextManager[None]:
+    """Waits while another process checks or times kernels for this file of the cache."""
+    return plans.locked(file, _TIMEOUTS_FOR_LOCK * timeout())
+
+
+def timeout() -> float:
+    """Of each task of a worker, in seconds."""
     seconds = _seconds("RNNFUSE_PLAN_TIMEOUT", _TIMEOUT_SECONDS)
     if not 0 < seconds < inf:
         raise BadSetting(f"RNNFUSE_PLAN_TIMEOUT must be positive and finite, not {seconds}")

@@ -31,16 +31,11 @@ _REPEATS = 5
 _CYCLES_A_SECOND = 3e9  # more than any GPU's clock
 
 
-class Benchmark:
-    """For a call of this batch `size` and length. What is costly is made once, for all kernels."""
+class OnDevice:
+    """A worker's subject. It is made in the parent, and opened in the worker."""
 
-    def __init__(self, config: Config, size: int, steps: int) -> None:
-        self.config, self._size = config, max(size, 1)
-        self.device = config.problem.device
-        self.lengths = timed_lengths(self._size * config.problem.hidden, steps)
-        self._gpu = _identity(self.device)
-        self._drawn: list[Parameters] = []  # the parameters, which all its layers share
-        self._outcomes: list[Named] = []  # of the kernel that was launched last
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._gpu = device, _identity(device)
 
     def open(self) -> None:
         """Raises unless this process can use the GPU, before any kernel can be blamed for that."""
@@ -50,6 +45,25 @@ class Benchmark:
             torch.cuda.set_device(self.device)
         one = torch.ones(1, 1, device=self.device)
         (one @ one).item()
+
+    def wait(self) -> None:
+        """Raises if a kernel has faulted, after which the GPU is lost to this process."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+
+class Benchmark(OnDevice):
+    """For a call of this batch `size` and length. What is costly is made once, for all kernels."""
+
+    def __init__(self, config: Config, size: int, steps: int) -> None:
+        super().__init__(config.problem.device)
+        self.config, self._size = config, max(size, 1)
+        self.lengths = timed_lengths(self._size * config.problem.hidden, steps)
+        self._drawn: list[Parameters] = []  # the parameters, which all its layers share
+        self._outcomes: list[Named] = []  # of the kernel that was launched last
+
+    def open(self) -> None:
+        super().open()
         _ = self._kernels, self._checks
 
     def precompile(self) -> None:
@@ -86,11 +100,6 @@ class Benchmark:
 
     def time_call(self, call: Call, steps: int) -> Timing:
         return Timing(steps, *stopwatch(call, self.device))
-
-    def wait(self) -> None:
-        """Raises if a kernel has faulted, after which the GPU is lost to this process."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
 
     @cached_property
     def _kernels(self) -> dict[str, Kernel]:

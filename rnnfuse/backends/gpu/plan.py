@@ -147,7 +147,7 @@ class Plan:
 
 def load(config: Config) -> Plan:
     plan = Plan(
-        **json.loads(disk_cache.read(_plan_file(config)) or "{}"), faults=load_faults(config)
+        **json.loads(disk_cache.read(plan_file(config)) or "{}"), faults=load_faults(config)
     )
     plan.timings = {name: _timings(rows) for name, rows in plan.timings.items()}
     plan.calls = {key: CallTimings(*map(_timings, both)) for key, both in plan.calls.items()}
@@ -158,7 +158,7 @@ def load(config: Config) -> Plan:
 def store(config: Config, plan: Plan) -> None:
     fields = asdict(plan)
     del fields["faults"]
-    disk_cache.write(_plan_file(config), json.dumps(fields, indent=1).encode())
+    disk_cache.write(plan_file(config), json.dumps(fields, indent=1).encode())
 
 
 def load_faults(config: Config) -> dict[str, str]:
@@ -172,15 +172,15 @@ def store_fault(config: Config, tier: str, reason: str) -> None:
 
 
 @contextmanager
-def locked(config: Config, seconds: float) -> Iterator[None]:
-    """Lets one process of this machine at a time work on the plan.
+def locked(file: str, seconds: float) -> Iterator[None]:
+    """Lets one process of this machine at a time work on a file of the cache.
 
     The lock only saves work. So it is done without if the folder cannot hold one, or if its holder
     keeps it for more than `seconds`. The system releases it when its holder dies.
     """
     from filelock import FileLock
 
-    path = disk_cache.folder() / f"lock-{disk_cache.digest(_plan_file(config), platform.node())}"
+    path = disk_cache.folder() / f"lock-{disk_cache.digest(file, platform.node())}"
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(path, timeout=seconds))
@@ -191,20 +191,20 @@ def _timings(rows: Iterable[Sequence[float]]) -> Timings:
     return [Timing._make(row) for row in rows]
 
 
-def _plan_file(config: Config) -> str:
+def plan_file(config: Config) -> str:
     problem = config.problem
     anywhere = config._replace(problem=problem._replace(device=torch.device("meta")))
-    return f"plan-{problem.cell.name}-{disk_cache.digest(anywhere, _platform(problem.device))}"
+    return f"plan-{problem.cell.name}-{disk_cache.digest(anywhere, platform_of(problem.device))}"
 
 
 def _faults_file(config: Config) -> str:
     """The built-in cells share one. What a user's step does to a tier says little about others."""
     cell = config.problem.cell
     owner = cell.name if cell.generated else "built-in"
-    return f"plan-faults-{owner}-{_platform(config.problem.device)}"
+    return f"plan-faults-{owner}-{platform_of(config.problem.device)}"
 
 
-def _platform(device: torch.device) -> str:
+def platform_of(device: torch.device) -> str:
     """GPUs of one model share plans."""
     if device.type != "cuda":
         return _software()

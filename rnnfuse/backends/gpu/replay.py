@@ -1,5 +1,6 @@
 """Runs a command list from Python, with PyTorch's matmul: for AMD's GPUs and emulated kernels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from rnnfuse.backends.gpu.commands import (
     Command,
     CommandList,
     Gemm,
+    Loaded,
     Matrix,
     Number,
     Run,
@@ -20,6 +22,15 @@ from rnnfuse.backends.gpu.commands import (
     Variables,
     Zero,
 )
+
+
+def runner(command_list: CommandList, device: torch.device) -> Callable[[Variables], bool]:
+    """The native one if NVIDIA's driver has loaded the kernels, and otherwise a `Replayer`."""
+    if isinstance(kernel := command_list.each(Run)[0].kernel, Loaded):
+        from rnnfuse.backends.gpu.native import native_runner
+
+        return native_runner(command_list, kernel.gpu)
+    return Replayer(command_list, device)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from rnnfuse.backends.gpu.commands import (
     Arena,
     CommandList,
     Gemm,
-    Loaded,
     Matrix,
     Run,
     Variables,
@@ -26,7 +25,7 @@ from rnnfuse.backends.gpu.cublas import MAX_SIZE
 from rnnfuse.backends.gpu.gradients import GradientLayout
 from rnnfuse.backends.gpu.packing import packed_tables
 from rnnfuse.backends.gpu.recurrence import EmittedColumns, Kernel
-from rnnfuse.backends.gpu.replay import Replayer
+from rnnfuse.backends.gpu.replay import runner
 from rnnfuse.backends.gpu.variables import (
     GRADIENTS,
     PER_ROW,
@@ -269,11 +268,7 @@ class GpuLayer:
             if isinstance(argument, Address) and argument.dtype.is_floating_point
         }
         command_list = command_list._replace(alignments=sorted(alignments.items()))
-        run: Callable[[Variables], bool] = Replayer(command_list, spec.device)
-        if isinstance(launches[0].kernel, Loaded):
-            from rnnfuse.backends.gpu.native import native_runner
-
-            run = native_runner(command_list, launches[0].kernel.gpu)
+        run = runner(command_list, spec.device)
         bound = _BuiltPass(run, command_list.alignments, scratch.bytes // spec.dtype.itemsize)
         return self._passes.setdefault(which, bound)
 

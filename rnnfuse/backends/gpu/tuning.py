@@ -13,11 +13,12 @@ from typing import Literal, NamedTuple, TypeVar
 import torch
 
 from rnnfuse.backends.gpu import plan as plans
-from rnnfuse.backends.gpu.benchmark import Benchmark
+from rnnfuse.backends.gpu.benchmark import Benchmark, OnDevice
 from rnnfuse.backends.gpu.plan import CallTimings, Config, Plan, Timing, tier_of
 from rnnfuse.backends.gpu.worker import Crashed, Hung, Worker, WorkerError
 
 Result = TypeVar("Result")
+Subject = TypeVar("Subject", bound=OnDevice)
 Task = Callable[[Benchmark], Result]
 # Times a whole call of so many steps: on the kernels that a plan chooses, or else on the baseline.
 CallTimer = Callable[[Plan | None, int, Benchmark], Timing]
@@ -35,7 +36,7 @@ _NOT_THE_KERNELS = (
 )
 
 
-class _Failure(NamedTuple):
+class Failure(NamedTuple):
     blames: Literal["kernel", "tier", "machine"]
     reason: str
 
@@ -110,32 +111,32 @@ class Tuning:
 
     def _run(self, task: Task[Result]) -> Result:
         """For a task that runs none of our kernels."""
-        outcome = self._started().run(partial(_guarded, task))
-        if isinstance(outcome, _Failure):
+        outcome = self._started().run(partial(guarded, task))
+        if isinstance(outcome, Failure):
             raise WorkerError(outcome.reason)
         return outcome
 
     def _try(self, name: str, task: Task[Result], running: _Running = "kernel") -> Result:
         """For a task that the kernel `name` answers for. Only its own hang rules out its tier."""
         worker = self._started()
-        outcome: Result | _Failure
+        outcome: Result | Failure
         try:
-            outcome = worker.run(partial(_guarded, task))
+            outcome = worker.run(partial(guarded, task))
         except (Hung, Crashed) as error:
             self.close()
             verb = "hung" if isinstance(error, Hung) else "crashed"
             if running == "kernel":
-                outcome = _Failure("tier", f"it {verb}: {error}")
+                outcome = Failure("tier", f"it {verb}: {error}")
             else:
-                outcome = _Failure("kernel", f"its {running} {verb}: {error}")
-        if not isinstance(outcome, _Failure):
+                outcome = Failure("kernel", f"its {running} {verb}: {error}")
+        if not isinstance(outcome, Failure):
             return outcome
         if outcome.blames == "machine":
             raise WorkerError(outcome.reason)
         self._exclude(name, outcome)
         raise _Excluded
 
-    def _exclude(self, name: str, failure: _Failure) -> None:
+    def _exclude(self, name: str, failure: Failure) -> None:
         problem = self._config.problem
         layer = f"{problem.cell.name} of width {problem.hidden} in {problem.dtype}"
         if failure.blames == "tier":
@@ -156,18 +157,18 @@ class Tuning:
         return self._worker
 
 
-def _guarded(task: Task[Result], benchmark: Benchmark) -> Result | _Failure:
+def guarded(task: Callable[[Subject], Result], subject: Subject) -> Result | Failure:
     """Runs in the worker, and works out there what an exception says of the kernel."""
     try:
-        return task(benchmark)
+        return task(subject)
     except Exception as error:
         try:
-            benchmark.wait()
+            subject.wait()
         except RuntimeError as lost:
             if not _blames_machine(lost):
-                return _Failure("tier", f"it faulted: {str(lost).splitlines()[0]}")
+                return Failure("tier", f"it faulted: {str(lost).splitlines()[0]}")
         blames = "machine" if _blames_machine(error) else "kernel"
-        return _Failure(blames, f"{type(error).__name__}: {error}")  # type: ignore[arg-type]
+        return Failure(blames, f"{type(error).__name__}: {error}")  # type: ignore[arg-type]
 
 
 def _blames_machine(error: Exception) -> bool:

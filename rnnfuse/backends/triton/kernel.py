@@ -15,12 +15,12 @@ from rnnfuse.backends.gpu.commands import (
     Run,
 )
 from rnnfuse.backends.gpu.recurrence import Problem, RecurrenceArgs, both_directions
-from rnnfuse.backends.triton.launch import command
+from rnnfuse.backends.triton.launch import Entry, command
 from rnnfuse.backends.triton.specialise import specialise
 from rnnfuse.backends.triton.target import Target
 from rnnfuse.backends.triton.tiling import Tiling
 from rnnfuse.layer import state_dtype
-from rnnfuse.triton_kernels import resident, tiled
+from rnnfuse.triton_kernels import entry, resident, tiled
 from rnnfuse.triton_kernels.cells import passes_of
 from rnnfuse.triton_kernels.spec import Spec
 from rnnfuse.triton_kernels.steps import Buffers
@@ -71,9 +71,13 @@ class TritonKernel:
         tiles = spec.unit_tiles if stepped else 1
         grid = (cdiv(problem.batch, tiling.sequences), problem.directions, tiles)
 
+        # A generated cell rounds each product as PyTorch does, so that equal terms cancel.
+        fuses = not problem.cell.generated
+        function = Entry(entry.recurrence, problem.device, problem.alignment, fuses)
+
         def run(turn: Number, position: int) -> Run:
             given = (turn, *arguments), (*constants, position)
-            return command(problem, self.target, grid, tiling.warps, *given)
+            return command(function, self.target, grid, tiling.warps, *given)
 
         phases = [run(STEP, position) for position in range(1, len(spec.stages) * stepped)]
         return [run(0, 0), EachStep(phases)] if phases else [run(0, 0)]

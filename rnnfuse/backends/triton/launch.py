@@ -1,4 +1,4 @@
-"""From the arguments of `entry.recurrence` to a command of a command list.
+"""From a Triton kernel and its arguments to a command of a command list.
 
 Kernels are compiled ahead of their tensors, for a signature that holds at every call. On NVIDIA's
 GPUs they are then loaded and launched like the CUDA ones, so Triton's own driver is never set up.
@@ -6,7 +6,7 @@ GPUs they are then loaded and launched like the CUDA ones, so Triton's own drive
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from rnnfuse.backends.gpu.commands import Address, Argument, Loaded, Run, Variables
-from rnnfuse.backends.gpu.recurrence import Problem
 from rnnfuse.backends.gpu.replay import memory_at, word_of
 from rnnfuse.backends.triton.target import Target
-from rnnfuse.triton_kernels.entry import recurrence
 from rnnfuse.triton_kernels.language import INTERPRETED
 
 _POINTERS = {
@@ -37,8 +35,17 @@ Tree = tuple[object, ...]  # nested tuples, as Triton takes a kernel's arguments
 Path = tuple[int, ...]  # the place of a leaf in one
 
 
+class Entry(NamedTuple):
+    """A kernel's function, and how it is compiled."""
+
+    function: triton.JITFunction
+    device: torch.device
+    alignment: Callable[[torch.dtype], int]  # in bytes, of each floating-point tensor
+    fuses_multiply_add: bool
+
+
 def command(
-    problem: Problem,
+    entry: Entry,
     target: Target,
     grid: tuple[int, int, int],
     warps: int,
@@ -56,15 +63,15 @@ def command(
                 return word_of(leaf, variables)
 
             with np.errstate(all="ignore"):  # NumPy would warn of an exponential that overflows
-                recurrence[grid](*_mapped(resolve, arguments), *constants)
+                entry.function[grid](*_mapped(resolve, arguments), *constants)
 
         return Run(interpret, words)
 
-    compiled = compile_for(problem, target, warps, arguments, constants)
+    compiled = compile_for(entry, target, warps, arguments, constants)
     if target.nvidia:
         from rnnfuse.backends.gpu import nvidia
 
-        gpu, threads = problem.device.index or 0, warps * target.warp_size
+        gpu, threads = entry.device.index or 0, warps * target.warp_size
         config = nvidia.launch_config(grid, threads, compiled.metadata.shared)
         return Run(Loaded(gpu, _load(gpu, compiled), config), [*words, *_APPENDED])
 
@@ -75,7 +82,7 @@ def command(
 
 
 def compile_for(
-    problem: Problem,
+    entry: Entry,
     target: Target,
     warps: int,
     arguments: Tree,
@@ -87,13 +94,12 @@ def compile_for(
         absent="constexpr",
     )
     alignments = tuple(
-        (path, problem.alignment(leaf.dtype))
+        (path, entry.alignment(leaf.dtype))
         for path, leaf in _leaves(arguments)
         if isinstance(leaf, Address) and leaf.dtype.is_floating_point
     )
-    # A generated cell rounds each product as PyTorch does, so that equal terms cancel.
-    fuses = not problem.cell.generated
-    return _compile(problem.device, target, warps, types, alignments, constants, fuses)
+    options = entry.fuses_multiply_add, entry.function
+    return _compile(entry.device, target, warps, types, alignments, constants, *options)
 
 
 @cache
@@ -105,6 +111,7 @@ def _compile(
     alignments: tuple[tuple[Path, int], ...],
     constants: tuple[object, ...],
     fuses_multiply_add: bool,
+    function: triton.JITFunction,
 ) -> CompiledKernel:
     signature = (*types, *["constexpr"] * len(constants))
     known: dict[Path, object] = {
@@ -112,8 +119,8 @@ def _compile(
     }
     known |= {(index,): value for index, value in enumerate(constants, len(types))}
     source = ASTSource(
-        recurrence,
-        dict(zip(recurrence.arg_names, signature, strict=True)),
+        function,
+        dict(zip(function.arg_names, signature, strict=True)),
         known,
         {path: [["tt.divisibility", size]] for path, size in alignments},
     )

@@ -20,6 +20,16 @@ FUNCTIONS = (
     *("abs", "sqrt", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf"),
     *("sin", "cos", "atan", "floor", "round"),
 )
+_TRITON_NAMES = {"abs": "tl.abs", "div": "divide", "round": "library.rint"}
+
+
+def in_triton(op: str, args: list[str]) -> str:
+    """A primitive that is written alike in both shapes of kernel."""
+    if op in INFIX:
+        return f" {INFIX[op]} ".join(args)
+    if op in SELECTIONS:
+        return f"tl.where({args[0]} {SELECTIONS[op]} {args[1]}, {args[2]}, {args[3]})"
+    return f"{_TRITON_NAMES.get(op, f'library.{op}')}({', '.join(args)})"
 
 
 class Value:

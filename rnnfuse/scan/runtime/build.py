@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 import torch
 
+from rnnfuse.backends import selection
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.capture.dynamo import Examples, Found
@@ -15,6 +16,7 @@ from rnnfuse.scan.runtime.cell_kernel import CellKernel
 from rnnfuse.scan.runtime.kernel import Settings
 from rnnfuse.scan.runtime.nest_kernel import NestKernel
 from rnnfuse.scan.runtime.program import Program
+from rnnfuse.scan.runtime.triton_nest_kernel import TritonNestKernel
 from rnnfuse.scan.unfusable import FirstStepDiffers, Unfusable, ValueDependent
 
 _MOST_VARIANTS = 32  # of one capture
@@ -58,7 +60,10 @@ def _compiled(found: Found, examples: Examples, given: Arguments, backend: str) 
 
 
 def _cheaper(graph: Graph, narrowest: int, backend: str, batch: int, has_lengths: bool) -> Program:
-    """A gated cell, or loop nests. The second is tried only where the first gains little."""
+    """A gated cell, or loop nests.
+
+    On a CPU the second is tried where the first gains little, and on a GPU where it is refused.
+    """
 
     def cell() -> Program:
         rest = without_counters(graph)
@@ -66,15 +71,19 @@ def _cheaper(graph: Graph, narrowest: int, backend: str, batch: int, has_lengths
 
     def nests() -> Program:
         whole = with_counters(graph)
-        return Program(graph, whole, NestKernel(whole, narrowest, batch, has_lengths))
+        if backend == "cpu":
+            return Program(graph, whole, NestKernel(whole, narrowest, batch, has_lengths))
+        return Program(graph, whole, TritonNestKernel(whole, narrowest, has_lengths))
 
     def share_of_loop(program: Program) -> float:
         ours, loops = program.costs(batch, torch.is_grad_enabled())
         return ours.seconds_per_step / max(loops.seconds_per_step, 1e-9)  # it may do nothing
 
     _require_state(graph, has_lengths)
-    is_cell_first = backend != "cpu" or _is_like_a_cell(graph)
-    builders = [cell] if backend != "cpu" else [cell, nests] if is_cell_first else [nests, cell]
+    is_cell_first = _is_like_a_cell(graph) if backend == "cpu" else _is_a_cell_on_gpu(graph)
+    builders = [cell, nests] if is_cell_first else [nests, cell]
+    if backend != "cpu" and not _has_triton(backend, graph):
+        builders = [cell]
     programs, refusals = [], {}
     for builder in builders:
         try:
@@ -82,7 +91,7 @@ def _cheaper(graph: Graph, narrowest: int, backend: str, batch: int, has_lengths
         except Unfusable as refusal:
             refusals[builder] = refusal
             continue
-        if builder is nests or share_of_loop(programs[-1]) < _GOOD_ENOUGH:
+        if builder is nests or backend != "cpu" or share_of_loop(programs[-1]) < _GOOD_ENOUGH:
             break
     if not programs:
         raise refusals.get(nests) or refusals[cell]  # nests take more, so theirs says more
@@ -99,10 +108,24 @@ def _is_like_a_cell(graph: Graph) -> bool:
     sizes = [state.shape.numel() // graph.batch for state in graph.states]
     path = [n for n in ancestry(graph.next_states) if n.varies and n.name not in VIEWS]
     largest = max((n.shape.numel() // graph.batch for n in path if n.target), default=0)
-    if any(n.name in ("mm", "addmm", "bmm") and not n.args[-1].varies for n in path):
+    if _multiplies_by_weights(graph):
         return sum(sizes) >= 8 and largest <= 16 * sum(sizes)
     widths = [x.shape.numel() // graph.batch for x in graph.inputs + graph.outputs]
     return 16 <= max(sizes) <= max(widths, default=max(sizes)) and largest <= 4 * max(sizes)
+
+
+def _is_a_cell_on_gpu(graph: Graph) -> bool:
+    """Only a cell's products run on tensor cores, and share their weights among sequences."""
+    return _multiplies_by_weights(graph) or _is_like_a_cell(graph)
+
+
+def _multiplies_by_weights(graph: Graph) -> bool:
+    products = [n for n in ancestry(graph.next_states) if n.name in ("mm", "addmm", "bmm")]
+    return any(node.varies and not node.args[-1].varies for node in products)
+
+
+def _has_triton(backend: str, graph: Graph) -> bool:
+    return "triton" in backend and not selection.unavailable("triton", graph.states[0].device)
 
 
 def _require_state(graph: Graph, has_lengths: bool) -> None:

@@ -172,7 +172,7 @@ class PreparedPlan(ABC, Generic[Compiled]):
             [_Layout(slot, batch, kernel.dtype, kernel.device) for slot in slots]
             for slots in (plan.operands, plan.states, plan.outputs)
         )
-        self._sizes = [batch if axis.is_batch else axis.size for axis in plan.axes] or [1]
+        self._sizes = plan.axis_sizes(batch)
         self._tiles = -(-self._sizes[-1] // tile_size)
         self._tasks = math.prod(self._sizes[:-1]) * self._tiles
 

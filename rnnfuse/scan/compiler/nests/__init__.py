@@ -14,4 +14,6 @@ The passes, in order:
     layout     puts vector lanes across the tile or within a sequence, and prices each nest
     passes     orders the statements, loads and stores of a task, in both passes
     cpp        prints C++
+    blocks     on a GPU, takes the place of `layout`: what fits a program, and its registers
+    triton     prints Triton
 """

@@ -75,7 +75,7 @@ def best_tiling(plan: Plan, dtype: torch.dtype, sizes: Sizes) -> Tiling:
 
 def estimate(plan: Plan, tiling: Tiling, sizes: Sizes) -> float:
     """Seconds for one step of inference."""
-    *outer, members = [sizes.batch if axis.is_batch else axis.size for axis in plan.axes] or [1]
+    *outer, members = plan.axis_sizes(sizes.batch)
     tasks = math.prod(outer) * -(-members // tiling.size)
     return -(-tasks // sizes.threads) * _cycles(plan, tiling, sizes.vector_bytes) * _CYCLE
 

@@ -8,13 +8,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from rnnfuse.scan.compiler.nests.ir import Index, Op
+from rnnfuse.scan.compiler.nests.ir import MAY_FAIL, Index, Op
 from rnnfuse.scan.compiler.nests.layout import Tiling, address, choose_nest
 from rnnfuse.scan.compiler.nests.schedule import Element, Statement, Term
 
 _INFIX = {"add": "+", "sub": "-", "int_and": "&", "int_or": "|", "int_xor": "^"}
 _INFIX |= {"int_less": "<", "int_equal": "=="}
-_MAY_FAIL = ("in_range", "int_floor_divide", "int_remainder")
 
 
 class _Run(NamedTuple):
@@ -152,7 +151,7 @@ class NestPrinter:
             return f"broadcast(T({args[0]}))"
         if term.op in _INFIX:
             return f" {_INFIX[term.op]} ".join(args)
-        return f"{term.op}({', '.join(args + ['failed'] * (term.op in _MAY_FAIL))})"
+        return f"{term.op}({', '.join(args + ['failed'] * (term.op in MAY_FAIL))})"
 
     def _store(self, value: str, lanes: int) -> str:
         statement = self._statement

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from rnnfuse.scan.compiler.nests.cpp import NestPrinter, block, indented
-from rnnfuse.scan.compiler.nests.ir import Op
+from rnnfuse.scan.compiler.nests.ir import Op, memory_of
 from rnnfuse.scan.compiler.nests.layout import Tiling, address, elements
 from rnnfuse.scan.compiler.nests.passes import ALIGNMENT, Lines, PassPrinter, Source
 from rnnfuse.scan.compiler.nests.plan import Passes, Plan, Slot, Transfer
@@ -179,7 +179,7 @@ class _Printer(PassPrinter):
             writer = statements[writers[0]]
 
             def reads(statement: Statement, old: Op = old) -> list[Element]:
-                return [e for e in statement.reads if _memory_of(e.buffer) is old]
+                return [e for e in statement.reads if memory_of(e.buffer) is old]
 
             target = address(writer.target, self.tiling)
             same = all(address(element, self.tiling) == target for element in reads(writer))
@@ -250,7 +250,3 @@ class _Printer(PassPrinter):
 def has_one_writer(slot: Slot, plan: Plan) -> bool:
     """Whether each element of its gradient is written once. Otherwise it is summed, from zeros."""
     return slot.tiled and len(slot.outer) == len(plan.axes) - 1
-
-
-def _memory_of(op: Op) -> Op:
-    return _memory_of(op.args[0]) if op.op == "reshape" else op

@@ -29,6 +29,7 @@ INTEGER_PRIMITIVES = (
     *("int_and", "int_or", "int_xor", "int_less", "int_equal", "int_where", "int_wrap"),
     *("to_int", "in_range"),
 )
+MAY_FAIL = ("in_range", "int_floor_divide", "int_remainder")  # where PyTorch would raise
 CONSTANTS = ("number", "integer")
 REDUCTIONS = ("sum", "max")
 
@@ -91,6 +92,11 @@ class Op(Value):
 
 def lookups(indices: Indices) -> list[Op]:
     return [v for index in indices for v, _ in index.terms if isinstance(v, Op)]
+
+
+def memory_of(op: Op) -> Op:
+    """A reshape has none of its own."""
+    return memory_of(op.args[0]) if op.op == "reshape" else op
 
 
 class Ops(Pool):

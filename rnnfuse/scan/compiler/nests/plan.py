@@ -118,6 +118,10 @@ class Plan:
         self.passes = cache(self._passes)
         self.cycles: dict[Hashable, float] = {}  # of a step, as estimated for each tiling
 
+    def axis_sizes(self, batch: int) -> list[int]:
+        """A step with no parallel axis has one task."""
+        return [batch if axis.is_batch else axis.size for axis in self.axes] or [1]
+
     def _slot(self, node: Node, varies: bool) -> Slot:
         variable, pattern = self._lowering.lowered(node)
         return Slot(node, pattern, variable, self.axes[-1] if self.axes else None, varies)
