@@ -228,7 +228,6 @@ def dynamo_settings(recompile_limit: int) -> Iterator[None]:
         "reorderable_logging_functions": set(),
     }
     _let_gru_cells_be_traced()
-    _let_lazy_properties_be_guarded()
     # A process's first `torch.compile` turns this off for good. Here it is put back, and the
     # user's own first `torch.compile` is left to turn it off.
     distribution, patch = torch.distributions.Distribution, dynamo.eval_frame.TorchPatcher.patch
@@ -272,13 +271,6 @@ def _validation_passing() -> Iterator[None]:
     finally:
         del handlers[torch._is_all_true]
         rules[is_dependent] = rule
-
-
-@cache
-def _let_lazy_properties_be_guarded() -> None:
-    """Dynamo guards on `Categorical.probs.wrapped`, which the class's own attribute lacks."""
-    of_class = import_module("torch.distributions.utils")._lazy_property_and_property
-    of_class.wrapped = property(attrgetter("fget"))
 
 
 @cache
@@ -342,6 +334,35 @@ def globals_read_by_backward() -> dict[str, Callable[[], Any]]:
             code = compile(guard.name, "<guard>", "eval")
             getters[guard.name] = partial(eval, code, {"G": output.global_scope})
     return {name: get for name, get in getters.items() if type(get()) in (bool, int, float, str)}
+
+
+def drop_guards_on_lazy_properties() -> None:
+    """In a Dynamo backend. `Categorical.probs` is a new object each time, so no guard can hold."""
+    output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output
+    scope = {"G": output.global_scope, "L": output.local_scope}
+
+    def is_lazy(source: Any) -> bool:
+        if not hasattr(source, "base"):
+            return False
+        if getattr(source, "member", None) in _lazy_property_names():
+            with suppress(NameError):  # the source calls one of Dynamo's helpers
+                owner = eval(source.base.name, scope)
+                if isinstance(owner, type) and issubclass(owner, torch.distributions.Distribution):
+                    return True
+        return is_lazy(source.base)
+
+    for guard in list(output.guards):
+        others = getattr(guard.create_fn, "keywords", {}).values()
+        if any(map(is_lazy, (guard.originating_source, *others))):
+            output.guards.inner.discard(guard)
+
+
+@cache
+def _lazy_property_names() -> set[str]:
+    classes = [each for each in vars(torch.distributions).values() if isinstance(each, type)]
+    members = [member for each in classes for member in vars(each).items()]
+    lazy_property = torch.distributions.utils.lazy_property
+    return {name for name, value in members if isinstance(value, lazy_property)}
 
 
 class Method(NamedTuple):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Categorical, Distribution
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
@@ -529,3 +530,14 @@ def test_degenerate_steps(step, state):
 def test_lengths_at_a_batch_of_one_with_heads():
     h, xs = leaf(1, 3, 4), leaf(6, 1, 3, 4)
     same(lambda scan: scan(lambda h, x: ((h + x).tanh(), h), h, xs, lengths=[4]))
+
+
+@pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_distribution_whose_probabilities_are_lazy(validates, training, monkeypatch):
+    def step(h, x):
+        return h + x * Categorical(logits=h @ WEIGHT).sample()[:, None], h
+
+    monkeypatch.setattr(Distribution, "_validate_args", validates)
+    with torch.set_grad_enabled(training):
+        same(lambda scan: scan(step, torch.ones(2, 3), torch.randn(6, 2, 3)))

@@ -165,6 +165,7 @@ def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
     from rnnfuse.scan.capture.step import CapturedStep  # SymPy is slow to import
 
     torch_private.mark_python_floats(module)
+    torch_private.drop_guards_on_lazy_properties()
     captured = CapturedStep(module)
     captured.backward_settings = torch_private.globals_read_by_backward()
     captured.methods = torch_private.traced_methods()

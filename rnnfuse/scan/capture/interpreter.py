@@ -35,6 +35,11 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def _requires_grad(node: fx.Node) -> bool:
+    examples = torch_private.tree_leaves(example_of(node))
+    return any(isinstance(example, Tensor) and example.requires_grad for example in examples)
+
+
 def concrete(size: int | torch.SymInt, sizes: Mapping[sympy.Expr, int]) -> int:
     return size if isinstance(size, int) else int(size.node.expr.xreplace(sizes))
 
@@ -114,10 +119,10 @@ class StepInterpreter(fx.Interpreter):
         kwargs: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
         if name == "_set_grad_enabled":
-            if args[0] and not self._differentiates:
-                raise Unfusable("the step turns gradients on", "Do that around `scan`.", origin)
             self._records_grad = args[0]
             return None
+        if self._records_grad and not self._differentiates and _requires_grad(node):
+            raise Unfusable("the step turns gradients on", "Do that around `scan`.", origin)
         if name in _DETACHING:
             return (
                 self._stop_gradient(args[0]) if self._differentiates else args[0].view_as(args[0])
@@ -142,11 +147,9 @@ class StepInterpreter(fx.Interpreter):
     def _without_grad(self, node: fx.Node) -> Any:
         def stopped(operand: fx.Node) -> Any:
             value = self._float_operands.get((operand, node), self.env[operand])
-            requires_grad = any(
-                isinstance(example, Tensor) and example.requires_grad
-                for example in torch_private.tree_leaves(example_of(operand))
-            )
-            return substitute(value, self._stop_gradient, Tensor) if requires_grad else value
+            if not _requires_grad(operand):
+                return value
+            return substitute(value, self._stop_gradient, Tensor)
 
         return fx.node.map_arg((node.args, node.kwargs), stopped)
 
