@@ -541,3 +541,12 @@ def test_a_distribution_whose_probabilities_are_lazy(validates, training, monkey
     monkeypatch.setattr(Distribution, "_validate_args", validates)
     with torch.set_grad_enabled(training):
         same(lambda scan: scan(step, torch.ones(2, 3), torch.randn(6, 2, 3)))
+
+
+def test_cosine_similarity_below_its_eps():
+    def step(h, x):
+        h = h * F.cosine_similarity(h, x, eps=0.5)[:, None] + x
+        return h, F.cosine_similarity(x, WEIGHT[0], -1, 0.5)
+
+    h, xs = leaf(2, 3), leaf(6, 2, 3)
+    same(lambda scan: grads(torch.cat([y.flatten() for y in scan(step, h, xs)]), h, xs))

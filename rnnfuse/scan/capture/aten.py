@@ -262,9 +262,15 @@ def _assigns_by_mask(into: Node, indices: Any, values: Node, accumulate: bool = 
 
 
 class _GradientOnly(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(x: Tensor) -> Tensor:
         return torch.zeros_like(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Backward needs nothing."""
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

@@ -79,6 +79,22 @@ def _gumbel_softmax(
     return one_hot - constant + soft
 
 
+def _cosine_similarity(
+    fails: Fails, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8
+) -> Tensor:
+    """PyTorch's own clamps the norms behind autograd's back, where the trace would not see it."""
+    dtype = torch.result_type(x1, x2)
+    if not x1.is_cpu and torch.is_autocast_enabled(x1.device.type):
+        dtype = torch.promote_types(dtype, torch.float32)
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / torch.where(norm < eps, markers.gradient_only()(norm) + eps, norm)
+
+    x1, x2 = torch.broadcast_tensors(x1.to(dtype), x2.to(dtype))
+    return (unit(x1) * unit(x2)).sum(dim)
+
+
 def _solve(fails: Fails, A: Tensor, B: Tensor, left: bool = True) -> Tensor:
     solution, info = torch.linalg.solve_ex(A, B, left=left)
     fails(info != 0)
@@ -101,6 +117,7 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "bernoulli": _bernoulli,
     "normal": _normal,
     "gumbel_softmax": _gumbel_softmax,
+    "cosine_similarity": _cosine_similarity,
     "linalg_solve": _solve,
     "linalg_inv": _inverse,
     "inverse": _inverse,

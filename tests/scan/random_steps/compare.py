@@ -185,12 +185,13 @@ def _difference(actual, step, call, scope):
         if want is None:
             continue
         distance = _distance(name, actual.tensors[name], want)
-        allowed = min(_TOLERANCE * step.rounding, 0.02) * want.is_floating_point()
-        allowed *= 1 + want.double().nan_to_num(0, 0, 0).abs().max().item()
+        scale = 1 + want.double().nan_to_num(0, 0, 0).abs().max().item()
+        allowed = min(_TOLERANCE * step.rounding, 0.02) * scale * want.is_floating_point()
         if distance > allowed:
             others = others or _rounded_otherwise(step, call, scope)
-            moved = [_distance(name, other.tensors[name], want) for other in others]
-            if distance > allowed + _SENSITIVITY * max(moved, default=0):
+            moved = max((_distance(name, o.tensors[name], want) for o in others), default=0)
+            is_chaotic = moved > scale / 4  # rounding alone then decides the result
+            if distance > allowed + _SENSITIVITY * moved and not is_chaotic:
                 return f"{name} is off by {distance:.3g}"
     return ""
 
