@@ -550,3 +550,11 @@ def test_cosine_similarity_below_its_eps():
 
     h, xs = leaf(2, 3), leaf(6, 2, 3)
     same(lambda scan: grads(torch.cat([y.flatten() for y in scan(step, h, xs)]), h, xs))
+
+
+def test_a_gradient_that_is_always_zero():
+    def step(h, x):
+        return h + (h * gain).sign() + x, h
+
+    gain, h, xs = leaf(1), leaf(2, 1), leaf(6, 2, 1)
+    same(lambda scan: grads(scan(step, h, xs)[0], gain, xs))

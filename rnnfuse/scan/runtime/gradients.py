@@ -184,10 +184,14 @@ class rnnfuse_scan_sources(torch.autograd.Function):
         call = ctx.call
         upstream, call.upstream = call.upstream, ()
         reached = reduce(or_, [m for k, m in enumerate(call.reach) if call.used >> k & 1], 0)
+        wanted = [bool(reached >> k & 1) and w for k, w in enumerate(ctx.needs_input_grad[1:])]
         kept = [grad if reached >> k & 1 else None for k, grad in enumerate(grads)]
         if call.from_loop or (call.dependencies.leaves_work_unused(call.used) and _has_nan(kept)):
-            wanted = [bool(reached >> k & 1) and w for k, w in enumerate(ctx.needs_input_grad[1:])]
             kept = higher.vjp(call.results_of_loop, ctx.saved_tensors, wanted, upstream)
+        elif any(w and grad is None for w, grad in zip(wanted, kept, strict=True)):
+            # The compiler has found a gradient to be zero, and the loop gives those zeros.
+            triples = zip(wanted, kept, ctx.saved_tensors, strict=True)
+            kept = [torch.zeros_like(t) if w and grad is None else grad for w, grad, t in triples]
         return None, *kept
 
 
