@@ -206,7 +206,7 @@ def run_only(function: Function) -> Function:
 
 
 @contextmanager
-def dynamo_settings(recompile_limit: int) -> Iterator[None]:
+def dynamo_settings(recompile_limit: int, specialize_float: bool) -> Iterator[None]:
     """Those that a step is captured with, whatever the user's are."""
     dynamo, shapes = map(import_module, ("torch._dynamo", "torch.fx.experimental._config"))
     settings = {
@@ -221,7 +221,7 @@ def dynamo_settings(recompile_limit: int) -> Iterator[None]:
         "assume_dunder_attributes_remain_unchanged": False,
         "skip_tensor_guards_with_matching_dict_tags": False,
         "use_recursive_dict_tags_for_guards": False,
-        "specialize_float": False,
+        "specialize_float": specialize_float,
         "trace_numpy": True,  # or a write to an array would happen during the capture
         "use_numpy_random_stream": True,  # or NumPy's random numbers would become PyTorch's
         "suppress_errors": False,

@@ -159,3 +159,34 @@ torch.compile(normal, fullgraph=True, backend="eager")(torch.ones(2))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_view_that_starts_elsewhere_needs_no_new_program(builds):
+    masks = torch.rand(5 * B, H)
+    for start in range(B, 5 * B, B):
+        mask = masks[start : start + B]
+        arguments = lambda h, x, m=mask: (h * m + x, h), torch.ones(B, H), torch.ones(T, B, H)
+        assert_close(rnnfuse.scan(*arguments), loop(*arguments))
+    assert builds == ["capture", "_compiled"]
+
+
+def test_a_float_that_only_a_functions_backward_reads(passes):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value, factor):
+            ctx.factor = factor
+            return value * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.factor / 2 * grad, None
+
+    first, xs = torch.ones(B, H, requires_grad=True), torch.ones(T, B, H)
+    for factor in (1.5, 2.5):
+
+        def step(h, x, factor=factor):
+            return Scaled.apply(h + x, factor), None
+
+        (grad,) = torch.autograd.grad(rnnfuse.scan(step, first, xs)[0].sum(), first)
+        assert_close(grad, torch.full_like(grad, (factor / 2) ** T))
+    assert passes.count(("cpu", "backward")) == 2

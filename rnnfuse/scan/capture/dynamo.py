@@ -126,11 +126,7 @@ class Frame:
         examples = _new_examples(given)
         _thread.judge = judge
         try:
-            with torch_private.dynamo_settings(recompile_limit=2 * _MOST_CAPTURES):
-                compiled = torch.compile(
-                    self._function, backend=_backend, fullgraph=True, dynamic=True
-                )
-                found, result = _call(compiled, step, examples)
+            found, result = self._compile(step, examples)
         except Unfusable:
             raise
         except Exception as error:
@@ -146,6 +142,21 @@ class Frame:
                 found.captured.refusal = refusal.without_frames()
                 raise
         return found
+
+    def _compile(
+        self, step: Step, examples: Examples, specialize_float: bool = False
+    ) -> tuple[Found | None, Any]:
+        try:
+            with torch_private.dynamo_settings(2 * _MOST_CAPTURES, specialize_float):
+                compiled = torch.compile(
+                    self._function, backend=_backend, fullgraph=True, dynamic=True
+                )
+                return _call(compiled, step, examples)
+        except Exception as error:
+            # Dynamo fails on a symbolic float that a Function's forward only hands to its backward.
+            if specialize_float or "lift_tracked_freevar" not in str(error):
+                raise
+        return self._compile(step, examples, specialize_float=True)
 
 
 def _call(function: Callable[..., Any], step: Step, examples: Examples) -> tuple[Found | None, Any]:

@@ -305,12 +305,20 @@ class CapturedStep:
             prime = sympy.nextprime(prime)
         return int(prime)
 
+    def _is_offset(self, number: fx.Node) -> bool:
+        """Whether it only says where a view starts in its storage, on which no `Graph` depends."""
+        tensors = [t for t in map(example_of, self._placeholders) if isinstance(t, Tensor)]
+        sizes = [size for tensor in tensors for size in (*tensor.shape, *tensor.stride())]
+        symbols = example_of(number).node.expr.free_symbols
+        in_sizes = any(isinstance(s, torch.SymInt) and s.node.expr.has(*symbols) for s in sizes)
+        return not (number.users or in_sizes)
+
     def _set_any_batch(self, any_batch: bool) -> None:
         self._any_batch = any_batch
         sizes = {
             k: example_of(node).node.expr
             for k, node in enumerate(self._placeholders)
-            if isinstance(example_of(node), torch.SymInt)
+            if isinstance(example_of(node), torch.SymInt) and not self._is_offset(node)
         }
         if any_batch:
             self._batch_place = next(k for k in sizes if sizes[k] == self._batch_symbol)

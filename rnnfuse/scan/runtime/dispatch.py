@@ -4,7 +4,7 @@ step -> Dynamo -> AOTAutograd -> the compiler -> its cost -> the check -> the ke
         a refusal or a failure on the way -> the plain loop, and a warning
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -86,7 +86,10 @@ def run(
 
 
 def look_up(
-    step: Step, given: Arguments, judge: Judge = dynamo.side_effect_refusal
+    step: Step,
+    given: Arguments,
+    judge: Judge = dynamo.side_effect_refusal,
+    before_capture: Callable[[], None] = lambda: None,
 ) -> Lookup | None:
     """The step's capture, or `None` if a state is empty. Raises `Unfusable`, and runs no step."""
     site = _site(step, given)
@@ -97,6 +100,7 @@ def look_up(
         raise Unfusable(selection.why_no_kernel(site.on_device))
     if found := site.frame.find(step, site.examples):
         return Lookup(site, backend, found, is_new=False)
+    before_capture()
     with fallback.attempting(step, given):
         _count_miss(site, step)
         return Lookup(site, backend, site.frame.capture(step, given, judge), is_new=True)

@@ -120,7 +120,7 @@ def identity_of(step: Any, depth: int = 3) -> Hashable:
     Confusing two only delays the second one's next attempt.
     """
     if isinstance(step, nn.Module):
-        return type(step), id(step), step.training
+        return id(type(step)), id(step), step.training
     if isinstance(step, bool):
         return step
     parts: list[Any] = []
