@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from rnnfuse import torch_private
 from rnnfuse.fuse import gathered, sequences, sharing, traced
@@ -61,12 +62,10 @@ class Attempt:
         self._targets = [self._span.lookups[_base(output)] for output in self._plan.outputs]
         self._check_containers()
         inputs = self._inputs()
-        if (call := self._look_up(inputs)) is None:
-            return None
-        if left_out := self._needless_slots(sharing.of(call.lookup.found)):
+        call = self._look_up(inputs)
+        if self.state.carrier.slots and (left_out := self._needless_slots(call)):
             self.state = State(self._plan, self._scope, self._before, left_out)
-            if (call := self._look_up(inputs)) is None:
-                return None
+            call = self._look_up(inputs)
         self.is_captured = True
         step, given, lookup = call
         shared = sharing.of(lookup.found)
@@ -76,9 +75,15 @@ class Attempt:
         if self._needs_last_step(shared):
             span = span._replace(stop=span.stop - 1)
             given = given.window(given.init, slice(0, given.steps - 1))
-        writes = [output for output in self._plan.outputs if isinstance(output, Written)]
-        positions = {write: sequences.positions_to_write(write, span) for write in writes}
-        if (scanned := dispatch.run_fused(step, given, lookup, recompute=False)) is None:
+        positions = [
+            sequences.positions_to_write(output, span) if isinstance(output, Written) else range(0)
+            for output in self._plan.outputs
+        ]
+        try:
+            scanned = dispatch.run_fused(step, given, lookup, recompute=False)
+        except (IndexError, ValueError) as error:  # Python will raise it at its step and its line
+            raise Unfusable(f"a step raises {error!r}") from None
+        if scanned is None:
             return None
         final = [
             self.state.tensors[k] if k in shared.unchanged else scanned.final[first]
@@ -89,17 +94,21 @@ class Attempt:
 
     def _inputs(self) -> tuple[Tensor, ...]:
         span, sources = self._span, self._plan.inputs
-        inputs = [None if isinstance(s, Formula) else sequences.read(s, span) for s in sources]
-        tensors = [tensor for tensor in (*self.state.tensors, *inputs) if tensor is not None]
-        device = max(tensors, key=Tensor.dim).device if tensors else torch.device("cpu")
-        if not (tensors or sources):  # Dynamo would run a step without tensors, and not capture it
+        if not (sources or self.state.tensors):  # Dynamo captures no step that has no tensor
             return (torch.empty(span.stop - span.start),)
-        return tuple(
-            sequences.numbers(source, span, device) if isinstance(source, Formula) else x  # type: ignore[misc]
-            for source, x in zip(sources, inputs, strict=True)
-        )
+        inputs = [sequences.read(source, span) for source in sources]
+        if Formula in map(type, sources):
+            read = [
+                x for x, source in zip(inputs, sources, strict=True) if type(source) is not Formula
+            ]
+            device = max([*self.state.tensors, *read] or inputs, key=Tensor.dim).device
+            inputs = [
+                x.to(device) if type(s) is Formula else x
+                for x, s in zip(inputs, sources, strict=True)
+            ]
+        return tuple(inputs)
 
-    def _look_up(self, inputs: tuple[Tensor, ...]) -> _Call | None:
+    def _look_up(self, inputs: tuple[Tensor, ...]) -> _Call:
         assert self._plan.step is not None
         state, span = self.state, self._span
         init = list(state.tensors)
@@ -107,8 +116,15 @@ class Attempt:
             init[k] = init[k].clone()
         given = Arguments(tuple(init), inputs, length=span.stop - span.start)
         step = partial(self._plan.step, self._watched > 0, state.carrier, *self._invariants)
-        lookup = dispatch.look_up(step, given, self._judge)
-        return lookup and _Call(step, given, lookup)
+        if (lookup := dispatch.look_up(step, given, self._judge, self._check_lazy)) is None:
+            raise Unsettled("a tensor of the loop's state is empty")
+        return _Call(step, given, lookup)
+
+    def _check_lazy(self) -> None:
+        """Dynamo would initialise a lazy module, with other random numbers than the loop's."""
+        modules = () if self._watched else Snapshot({}, self._plan.roots(self._scope)).modules
+        if any(isinstance(module, LazyModuleMixin) for module in modules):
+            raise Unsettled("a lazy module has not been called yet")
 
     def _judge(self) -> Unfusable | None:
         if refusal := dynamo.side_effect_refusal(self.state.is_undone):
@@ -119,8 +135,9 @@ class Attempt:
             return Unfusable(READS_OUTPUT.format("a list"), KEEP_IT)
         return None
 
-    def _needless_slots(self, shared: Sharing) -> set[int]:
+    def _needless_slots(self, call: _Call) -> set[int]:
         """Those that no step reads, and those that only an earlier step has assigned."""
+        shared = sharing.of(call.lookup.found)
         needless, owners = shared.unread | shared.unchanged, self.state.owners
         needed = {owner for k, owner in enumerate(owners) if k not in needless}
         return set(range(len(self.state.carrier.slots))) - needed
@@ -130,14 +147,19 @@ class Attempt:
         state, span = self.state, self._span
         if not (self._targets or state.carrier.slots):
             return
-        read = [*self._sources(), *span.steps.columns]
-        filled = set(map(id, self._targets))
+        sources = self._sources()
+        read, filled = (
+            [*sources, *[listed for listed, _ in span.steps.lists]],
+            set(map(id, self._targets)),
+        )
         seen = *read, *self._scope.looked_into, *self._invariants, *state.carrier.containers
-        lists = [value for value in seen if type(value) is list]
-        if len(filled) < len(self._targets) or not filled.isdisjoint(map(id, lists)):
+        lists = [id(value) for value in seen if type(value) is list]
+        if len(filled) < len(self._targets) or not filled.isdisjoint(lists):
             raise Unfusable(READS_OUTPUT.format("a list"), KEEP_IT)
+        if not state.carrier.slots:
+            return
         changing = [*state.in_slots, *tensors_in(state.in_slots), *state.carrier.containers]
-        if not set(map(id, changing)).isdisjoint(map(id, [*self._sources(), *self._targets])):
+        if not set(map(_identity, changing)).isdisjoint(map(_identity, sources + self._targets)):
             raise Unfusable("the loop replaces a sequence that it indexes by the step", KEEP_IT)
         if not set(map(id, state.carrier.containers)).isdisjoint(map(id, read)):
             raise Unfusable("the loop changes the list that it goes through", KEEP_IT)
@@ -187,7 +209,7 @@ class Attempt:
         final: Sequence[Tensor],
         shared: Sharing,
         span: Span,
-        positions: dict[Written, range],
+        positions: list[range],
     ) -> None:
         if not self._targets:
             return
@@ -197,19 +219,26 @@ class Attempt:
         ]
         ys = scanned.ys.holding([rows[first] for first in shared.first_output])  # type: ignore[misc]
         steps = span.stop - span.start
-        for output, target, values in zip(self._plan.outputs, self._targets, ys, strict=True):
+        for output, target, y, places in zip(
+            self._plan.outputs, self._targets, ys, positions, strict=True
+        ):
+            values = (y,) if isinstance(y, Rows) else y
             if isinstance(output, Appended):
-                is_single = len(values) == 1 and isinstance(values[0], Rows)
-                if is_single and output.name in self._site.private_lists:
-                    target.append(values[0])
+                if isinstance(y, Rows) and output.name in self._site.private_lists:
+                    target.append(y)
                 else:
                     target += [item for step in gathered.items_of(values, steps) for item in step]
             elif values and isinstance(target, Tensor):
                 sequences.write(output, span, values[0].tensor)
             elif values:
                 items = gathered.items_of(values[0], steps)
-                for position, item in zip(positions[output], items, strict=True):
+                for position, item in zip(places, items, strict=True):
                     target[position] = item
+
+
+def _identity(value: object) -> int:
+    """A tensor has that of its views."""
+    return memory(value) if isinstance(value, Tensor) and is_plain(value) else id(value)
 
 
 def _base(output: Appended | Written) -> int:

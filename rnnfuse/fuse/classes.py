@@ -15,7 +15,7 @@ from rnnfuse import convert
 from rnnfuse.fuse import functions
 from rnnfuse.fuse.source import NoSource
 
-_LIBRARIES = ("builtins", "torch", "rnnfuse", "typing", "abc")
+_LIBRARIES = ("torch", "rnnfuse", "typing", "abc")
 
 
 class _Subclass(NamedTuple):

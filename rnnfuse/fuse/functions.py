@@ -26,7 +26,8 @@ def fused(function: FunctionType, depth: int = _DEPTH) -> FunctionType | None:
     """`None` if it has no loop. Raises `NoSource` if it has one that cannot be rewritten."""
     if is_fused(function):
         return function
-    if isinstance(inner := vars(function).get("__wrapped__"), FunctionType):
+    inner = vars(function).get("__wrapped__")
+    if isinstance(inner, FunctionType) and inner.__code__ is not function.__code__:
         return _rewrapped(function, inner, depth)
     callees = _callees(function, depth)
     instructions = dis.get_instructions(function)

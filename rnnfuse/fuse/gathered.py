@@ -66,14 +66,12 @@ def joined(join: Callable[..., Any], items: Any, /, *args: Any, **kwargs: Any) -
     """`join(items, ...)`, where that may be `torch.stack` or `torch.cat`."""
     dim, *extra = *args, *kwargs.values(), 0
     is_plain = type(dim) is int and len(extra) <= 1 and kwargs.keys() <= {"dim"}
-    has_rows = type(items) is list and Rows in map(type, items)
-    if has_rows and is_plain and join in (torch.stack, torch.cat):
-        parts = [item.whole() if type(item) is Rows else item for item in items]
-        if all(type(part) is Tensor for part in parts):
-            parts = [p if type(i) is Rows else p[None] for p, i in zip(parts, items, strict=True)]
-            rank = parts[0].dim() - (join is torch.cat)
-            if -rank <= dim < rank and len({part.shape[1:] for part in parts}) == 1:
-                dim %= rank
-                whole = torch.cat([part.movedim(0, dim) for part in parts], dim).contiguous()
-                return whole if join is torch.stack else whole.flatten(dim, dim + 1)
+    kinds = set(map(type, items)) if type(items) is list else set()
+    if Rows in kinds and kinds <= {Rows, Tensor} and is_plain and join in (torch.stack, torch.cat):
+        parts = [item.whole() if type(item) is Rows else item[None] for item in items]
+        rank = parts[0].dim() - (join is torch.cat)
+        if -rank <= dim < rank and all(part.shape[1:] == parts[0].shape[1:] for part in parts[1:]):
+            dim %= rank
+            whole = torch.cat([part.movedim(0, dim) for part in parts] if dim else parts, dim)
+            return whole.contiguous() if join is torch.stack else whole.flatten(dim, dim + 1)
     return join(expanded(items), *args, **kwargs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, islice
+from operator import is_not
 from typing import Any, TypeAlias
 
 import torch
@@ -19,15 +20,15 @@ class Steps:
     item: Item
     columns: list[Column]
     length: int
-    _lists: Sequence[tuple[Sequence[Tensor], int]] = ()  # with their lengths at the start
+    lists: Sequence[tuple[list[Tensor], list[Tensor]]] = ()  # each with a copy from the start
 
     def take(self, start: int, stop: int | None) -> Iterable[Any]:
         """What the iterable itself yields at these steps. Calls never go back in time."""
         raise NotImplementedError
 
     def has_changed(self) -> bool:
-        """Whether a list has become shorter than the loop, or may have made the loop longer."""
-        return any(len(column) != size for column, size in self._lists)
+        """Whether one of the lists has."""
+        return any(len(now) != len(then) or any(map(is_not, now, then)) for now, then in self.lists)
 
 
 class _Range(Steps):
@@ -52,10 +53,12 @@ class _Rows(Steps):
 class _Listed(Steps):
     """The loop may change its list, so this keeps Python's own iterator."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.item, self.columns, self.length = Tensor, [tensors], len(tensors)
-        self._iterator: Iterator[Tensor] = iter(tensors)
-        self._taken, self._lists = 0, [(tensors, len(tensors))]
+    def __init__(self, tensors: Sequence[Tensor], backwards: bool = False) -> None:
+        self.item, self.length = Tensor, len(tensors)
+        self.columns = [tensors[::-1] if backwards else tensors]
+        self.lists = [(tensors, list(tensors))] if isinstance(tensors, list) else []
+        self._iterator: Iterator[Tensor] = reversed(tensors) if backwards else iter(tensors)
+        self._taken = 0
 
     def take(self, start: int, stop: int | None) -> Iterable[Any]:
         skipped, end = start - self._taken, None if stop is None else stop - self._taken
@@ -69,7 +72,7 @@ class _Zipped(Steps):
         self.columns = [column for part in parts for column in part.columns]
         self.length = min(part.length for part in parts)
         self._parts, self._strict = parts, strict
-        self._lists = [pair for part in parts for pair in part._lists]
+        self.lists = [pair for part in parts for pair in part.lists]
 
     def take(self, start: int, stop: int | None) -> Iterable[Any]:
         return zip(*[part.take(start, stop) for part in self._parts], strict=self._strict)
@@ -79,7 +82,7 @@ class _Enumerated(Steps):
     def __init__(self, inner: Steps, first: int) -> None:
         self.item, self.length = (int, inner.item), inner.length
         self.columns = [range(first, first + inner.length), *inner.columns]
-        self._inner, self._first, self._lists = inner, first, inner._lists
+        self._inner, self._first, self.lists = inner, first, inner.lists
 
     def take(self, start: int, stop: int | None) -> Iterable[Any]:
         return zip(count(self._first + start), self._inner.take(start, stop))
@@ -115,6 +118,8 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     elif function is reversed and len(args) == 1 and not kwargs:
         if type(args[0]) in (range, tuple):
             return args[0][::-1]
+        if type(args[0]) is list and understood(args[0]):
+            return _Listed(args[0], backwards=True)
     elif getattr(function, "__name__", None) == "unbind" and kwargs.keys() <= {"dim"}:
         given: list[Any] = [] if function is torch.unbind else [getattr(function, "__self__", None)]
         tensor, dim, *extra = [*given, *args, *kwargs.values(), 0, 0]

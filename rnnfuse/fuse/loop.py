@@ -172,7 +172,7 @@ class Run:
 
     def _watch_step(self, plan: Plan, scope: Scope) -> None:
         carried = {name: scope.variables.get(name, Unknown) for name in plan.carried}
-        roots = _roots(plan, scope) if self._looks_deep else []
+        roots = plan.roots(scope) if self._looks_deep else []
         self._before, self._watched = Snapshot(carried, roots), self._watched + 1
         self._leave(self._position + 1)
 
@@ -192,7 +192,8 @@ class Run:
             self.steps = self._steps.take(self._position, None)
 
     def _give_up(self, refusal: Unfusable, plan: Plan, scope: Scope, stop: int) -> None:
-        self._refusal = refusal.without_frames()
+        remedy = refusal.remedy.replace("`scan`", "the loop")
+        self._refusal = Unfusable(refusal.problem, remedy, refusal.origin)
         carried = tensors_in(scope.variables.get(name) for name in plan.carried)
         is_recurrent = not plan.uses_number and any(True for _ in carried)
         self._is_over_time |= (plan.indexes_tensor or is_recurrent) and not plan.indexes_layers
@@ -245,9 +246,3 @@ class Run:
         if selection.current.forced == selection.REFERENCE:
             return "the reference backend is forced, so it runs as written."
         return "it is too short to gain, so it runs as written."
-
-
-def _roots(plan: Plan, scope: Scope) -> list[Any]:
-    """What the step can reach."""
-    variables = [scope.variables.get(name) for name in (*plan.invariant, *plan.carried)]
-    return variables + [scope.globals.get(name) for name in plan.global_names]

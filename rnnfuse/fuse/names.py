@@ -35,6 +35,10 @@ def reads(node: ast.AST) -> set[str]:
         return (found - own) | reads(node.generators[0].iter)
     if isinstance(node, ast.Lambda):
         return (found - inner_names([node.args])) | reads(node.args)
+    if isinstance(node, ast.FunctionDef):
+        declared = (n.names for n in ast.walk(node) if isinstance(n, (ast.Nonlocal, ast.Global)))
+        own = (inner_names([node.args]) | assigned(node.body)).difference(*declared)
+        return (found - own).union(*map(reads, [node.args, *node.decorator_list]))
     return found
 
 

@@ -89,14 +89,20 @@ class Plan:
     indexes_layers: bool = False
     uses_number: bool = False
 
+    def roots(self, scope: Scope) -> list[Any]:
+        """The values from which the step reaches all else."""
+        variables = [scope.variables.get(name) for name in (*self.invariant, *self.carried)]
+        return variables + [scope.globals.get(name) for name in self.global_names]
+
     def span(self, scope: Scope, steps: Steps, start: int) -> Span | None:
         """The steps from `start` on that this plan holds for, if it holds for any."""
         lookups = [scope.value(getter) for getter in self.getters]
         if steps.item != self.item or list(map(category, lookups)) != self.categories:
             return None
         span = Span(steps, start, steps.length, lookups)
-        if any(test.truth(span) is not outcome for test, outcome in self.tests):
-            return None
+        for test, outcome in self.tests:
+            if test.truth(span) is not outcome:
+                return None
         for test, outcome in self.tests:
             if test.columns:
                 span = span._replace(stop=start + _count_alike(test.over(span), outcome))

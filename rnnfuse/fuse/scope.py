@@ -20,6 +20,7 @@ Getter = Callable[["Scope"], Any]
 _PURE = {abs, bool, float, int, len, max, min, pow, round}
 _PURE |= {value for value in vars(math).values() if type(value) is type(math.sin)}
 _TENSOR_ATTRIBUTES = ("shape", "ndim", "T", "mT")
+_OWN_CATEGORIES = frozenset((int, float, bool, str, type(None), list, tuple))
 _CONTAINERS = (list, tuple, dict, torch.Size)
 _SIZED = (*_CONTAINERS, range, Tensor, nn.Parameter, nn.ModuleList, nn.Sequential)
 
@@ -92,10 +93,11 @@ def getter(node: ast.expr, local_names: frozenset[str], class_name: str | None) 
 
 def category(value: Any) -> object:
     """All that the translation of a loop may depend on, of a value that it has looked up."""
-    if type(value) in (int, float, bool, str, type(None), list, tuple):
-        return type(value)
-    if type(value) in (Tensor, nn.Parameter):
-        return Tensor if value.layout == torch.strided and not value.is_nested else Unknown
+    kind = type(value)
+    if kind is Tensor or kind is nn.Parameter:
+        return Tensor if value.layout is torch.strided and not value.is_nested else Unknown
+    if kind in _OWN_CATEGORIES:
+        return kind
     if isinstance(value, (nn.Module, nn.ParameterList)):
         return nn.Module
     is_pure = type(value) in (type, type(abs)) and value in _PURE

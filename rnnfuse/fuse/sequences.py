@@ -12,26 +12,28 @@ from rnnfuse.scan.unfusable import Unfusable
 _EXACT_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-def read(source: int | Indexed, span: Span) -> Tensor:
+def read(source: int | Indexed | Formula, span: Span) -> Tensor:
     """An input's value at each step of the span."""
     if isinstance(source, int):
         return _steps_of(span.steps.columns[source], 0, range(span.start, span.stop))
+    if isinstance(source, Formula):
+        return _numbers(source, span)
     base = span.lookups[source.base]
     if isinstance(base, Tensor):
         return _steps_of(*_locate(source, span))
     return _steps_of(base, 0, _positions(source.position, span, len(base)))
 
 
-def numbers(formula: Formula, span: Span, device: torch.device) -> Tensor:
+def _numbers(formula: Formula, span: Span) -> Tensor:
     values = _evaluated(formula, span)
     if isinstance(values, range):
-        return torch.arange(values.start, values.stop, values.step, device=device)
+        return torch.arange(values.start, values.stop, values.step)
     kinds = set(map(type, values))
     if len(kinds) > 1 or not kinds <= _EXACT_TYPES.keys():
         problem = "arithmetic on the step's number gives values of several types"
         raise Unfusable(problem, "Make it a float at every step.")
     try:
-        return torch.tensor(values, dtype=_EXACT_TYPES[kinds.pop()], device=device)
+        return torch.tensor(values, dtype=_EXACT_TYPES[kinds.pop()])
     except (OverflowError, RuntimeError, ValueError):
         raise Unfusable("arithmetic on the step's number overflows") from None
 

@@ -25,7 +25,7 @@ class Sharing(NamedTuple):
 
 class _View(NamedTuple):
     memory: int
-    layout: str
+    tensor: int  # `h.detach()` has the memory of `h`, and is another tensor
 
 
 _known: WeakKeyDictionary[object, Sharing] = WeakKeyDictionary()
@@ -39,10 +39,14 @@ def of(found: Found) -> Sharing:
 
 def _work_out(found: Found) -> Sharing:
     nodes = found.captured.nodes()
-    states, others, following, outputs = (
-        [_view(node.meta["example_value"]) for node in group if _is_tensor(node)] for group in nodes
+    # The step is given a view of each state, and a view of each of its results is returned.
+    states = [_view(next(filter(_is_tensor, node.users))) for node in nodes.states]
+    following, outputs = (
+        [_view(node.all_input_nodes[0]) for node in results]
+        for results in (nodes.next_states, nodes.outputs)
     )
-    old, outside = ({view.memory for view in views} for views in (states, others))
+    old = {view.memory for view in states}
+    outside = {_view(node).memory for node in nodes.others if _is_tensor(node)}
     made = following + outputs
     unchanged = {k for k, view in enumerate(following) if view == states[k]}
 
@@ -77,13 +81,11 @@ def _is_tensor(node: fx.Node) -> bool:
     return isinstance(node.meta.get("example_value"), Tensor)
 
 
-def _view(fake: Tensor) -> _View:
-    # As text, since comparing symbolic sizes would add guards.
-    layout = str((fake.shape, fake.stride(), fake.storage_offset(), fake.dtype))
-    return _View(id(fake.untyped_storage()), layout)
+def _view(node: fx.Node) -> _View:
+    fake = node.meta["example_value"]
+    return _View(id(fake.untyped_storage()), id(fake))
 
 
 def _is_unread(state: fx.Node) -> bool:
-    """The step is given a view of each state, so its reads are those of that view."""
     readers = [reader for view in state.users if _is_tensor(view) for reader in view.users]
     return all(reader.op == "output" or reader.target == "size" for reader in readers)

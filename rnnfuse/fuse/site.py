@@ -21,6 +21,7 @@ _KEYWORDS: dict[type, str] = {
     ast.ClassDef: "class",
     ast.ImportFrom: "import",
 }
+_SEE_GRADIENTS = (".retain_grad", ".register_hook", "autograd.grad")
 _MOVE_IT = "Move that out of the loop."
 
 
@@ -59,6 +60,10 @@ class Site:
                 yield self.refusal_at(node, f"the loop has a `{keyword}`")
             if isinstance(node, ast.Name) and _is_private(node.id):
                 yield self.refusal_at(node, "{} has a private name", "Rename it.")
+        for node in ast.walk(path[0]):
+            if isinstance(node, ast.Attribute) and ast.unparse(node).endswith(_SEE_GRADIENTS):
+                problem = "{} may need the gradient of a single step"
+                yield self.refusal_at(node, problem, "Do that in a function that is not fused.")
         own = self.local_names - set(self.source.code.co_freevars)
         shared = (self.assigned - own) | (self.assigned & _captured_by_then(self.loop, path))
         for name in sorted(shared):
@@ -91,11 +96,11 @@ def _around(loop: ast.For, path: Sequence[ast.stmt]) -> Iterator[tuple[list[ast.
 
 def _read_after(loop: ast.For, path: Sequence[ast.stmt]) -> frozenset[str]:
     """The variables whose values at the end of the loop may still be read."""
-    found = names.read_before_assigned(loop.orelse, set())
-    for statement in path[0].body:  # type: ignore[attr-defined]
-        found |= names.captured(statement)
-    for block, place in _around(loop, path):
-        found |= names.read_before_assigned(block[place + 1 :], set())
+    found = names.read_before_assigned(loop.orelse, set()) | _captured(_function_body(path))
+    is_straight = all(isinstance(outer, ast.If) for outer in path[1:])  # no jump skips what follows
+    defined: set[str] = set()
+    for block, place in reversed(list(_around(loop, path))):
+        found |= names.read_before_assigned(block[place + 1 :], defined if is_straight else set())
     for outer in path[1:]:
         if isinstance(outer, ast.For):
             found |= names.read_before_assigned(outer.body, names.assigned([outer.target]))
@@ -105,10 +110,18 @@ def _read_after(loop: ast.For, path: Sequence[ast.stmt]) -> frozenset[str]:
     return frozenset(found)
 
 
+def _function_body(path: Sequence[ast.stmt]) -> list[ast.stmt]:
+    return next(names.blocks(path[0]))
+
+
+def _captured(statements: list[ast.stmt]) -> set[str]:
+    return set().union(*map(names.captured, statements))
+
+
 def _captured_by_then(loop: ast.For, path: Sequence[ast.stmt]) -> set[str]:
     """The variables of the closures that may exist while the loop runs."""
     (body, place), *_ = _around(loop, path)
-    return set().union(*map(names.captured, body[: place + 1]))
+    return _captured(body[: place + 1])
 
 
 def appended_to(statement: ast.AST) -> tuple[ast.expr, list[ast.expr]] | None:
@@ -153,7 +166,7 @@ def _private_lists(loop: ast.For, path: Sequence[ast.stmt]) -> frozenset[str]:
     *_, (block, place) = _around(loop, path)
     function = path[0]
     loops = [node for node in ast.walk(function) if isinstance(node, (ast.For, ast.While))]
-    shared = set().union(*map(names.captured, function.body))  # type: ignore[attr-defined]
+    shared = _captured(_function_body(path))
     declared = (ast.Global, ast.Nonlocal)
     shared.update(*(node.names for node in ast.walk(function) if isinstance(node, declared)))
     found = set()

@@ -153,8 +153,13 @@ def leave(
     elif not _are_accumulated(carrier.kinds, following, entered.tensors):
         _refuse("the loop changes a tensor in place at some steps and replaces it at others")
     else:
-        return tuple(following), tuple(tuple(items) for items in outputs)
+        return tuple(following), tuple(_flattest(items) for items in outputs)
     return tuple(entered.tensors), None
+
+
+def _flattest(items: list[Any]) -> Any:
+    """`scan` is quickest with a flat tuple of outputs."""
+    return items[0] if len(items) == 1 and isinstance(items[0], Tensor) else tuple(items)
 
 
 def _collect(layout: Any, value: Any, tensors: list[Tensor]) -> bool:

@@ -90,7 +90,7 @@ class _Translator(ast.NodeTransformer):
         self.lists: dict[str, int] = {}  # by their text, as places among the outputs
         self._inputs: dict[str, int] = {}  # likewise
         self._is_certain = True  # whether the statement runs exactly once in each step
-        self._is_in_with = False
+        self._is_in_with = self._is_in_assignment = False
 
     def refuse(self, node: ast.AST, problem: str, remedy: str) -> None:
         """The translation goes on, to learn whether this is a loop over time at all."""
@@ -174,7 +174,9 @@ class _Translator(ast.NodeTransformer):
         formulas, numbers = self._formulas, self._take_numbers(node)
         node.value = self.visit(node.value)
         first = len(self._plan.outputs)
+        self._is_in_assignment = True
         node.targets = [self.visit(target) for target in node.targets]
+        self._is_in_assignment = False
         for target, value in numbers:
             self._set_number(target, value)
         after: list[ast.stmt] = []
@@ -206,10 +208,10 @@ class _Translator(ast.NodeTransformer):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AugAssign:
         target = node.target
-        if self._formulas.uses_number(target):
-            self.refuse(node, "{} changes a value that depends on the step's number", "Use `=`.")
-        elif not isinstance(target, ast.Name):
+        if not isinstance(target, ast.Name):
             node.target = self.visit(target)
+        elif self._formulas.uses_number(target):
+            self.refuse(node, "{} changes a value that depends on the step's number", "Use `=`.")
         elif target.id not in self._site.assigned:
             self.refuse(node, "{} does not add to a list", "Gather outputs in a list.")
         elif number := self._number(node.value):
@@ -335,7 +337,8 @@ class _Translator(ast.NodeTransformer):
 
         self._plan.needs_first_step = True  # which raises if the write is not valid
         within = None if self._formulas.uses_number(index) else self._formulas.formula(index)
-        if within is None or self._is_in_with or not self._is_certain:
+        is_plain = self._is_in_assignment and self._is_certain and not self._is_in_with
+        if within is None or not is_plain:
             self.refuse(node, "the write to {} is not a plain one", "Append to a list instead.")
             return node
         self._plan.outputs.append(Written(place, within))

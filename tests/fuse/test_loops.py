@@ -58,6 +58,27 @@ def over_a_list(x, h):
     return h
 
 
+@fuses(2 * T)
+def backwards_over_a_list_and_a_tensor(x, h):
+    for a in reversed(list(x)):
+        h = torch.tanh(h + a)
+    for a in reversed(x):
+        h = torch.tanh(h - a)
+    return h
+
+
+@fuses(T - 1)
+def with_a_lazy_module_and_a_local_function(x, h):
+    linear = nn.LazyLinear(H)
+
+    def noisy(a):
+        return a * torch.rand(B, H)
+
+    for a in x:
+        h = torch.tanh(linear(h + noisy(a)))
+    return h
+
+
 @fuses(T)
 def arithmetic_on_the_number(x, h):
     lengths, last = torch.tensor([[T], [3], [7]]), x.permute(1, 2, 0)
@@ -197,6 +218,15 @@ def last_output_changed_through_the_state(x, h):
         outputs.append(h)
     h += 1
     return torch.stack(outputs)
+
+
+@fuses(T - 1)
+def detached_beside_the_state(x, h):
+    still, outputs = h * 2, []
+    for a in x:
+        h, still = torch.tanh(h + a + still), still.detach()
+        outputs.append(h.detach())
+    return h, still, outputs
 
 
 @pytest.mark.parametrize(("function", "steps"), CASES)

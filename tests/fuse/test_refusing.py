@@ -127,6 +127,24 @@ def gathers_its_sum(x, h):
     return torch.stack(outputs)
 
 
+@refused(r"the write to `out\[t\]` is not a plain one")
+def adds_to_its_outputs(x, h):
+    out = torch.ones(T, B, H)
+    for t in range(T):
+        h = h + x[t]
+        out[t] += h
+    return out
+
+
+@refused("gradient of a single step")
+def asks_for_a_steps_gradient(x, h):
+    outputs = []
+    for a in x:
+        h = torch.tanh(h + a)
+        outputs.append(h)
+    return torch.autograd.grad(h.sum(), outputs[-3], retain_graph=True)
+
+
 @refused("shares memory with an input")
 def gathers_its_input(x, h):
     x, outputs = x * 1, []
@@ -252,6 +270,18 @@ def test_an_error_comes_from_the_users_line(steps, width):
         rnnfuse.fuse(filtered)(sequence(), sequence(B, width))
     frames = traceback.extract_tb(caught.tb)
     assert [(frame.name, frame.line) for frame in frames[1:]] == [("filtered", "h = h + x[t]")]
+
+
+def test_an_error_in_the_data_is_raised_at_its_step():
+    def embedded(table, tokens, h):
+        try:
+            for t in range(T):
+                h = torch.tanh(h + table(tokens[t]))
+        except IndexError:
+            return h, t
+
+    tokens = torch.arange(T)[:, None].expand(T, B)
+    assert check(embedded, nn.Embedding(9, H), tokens, sequence(B, H)) == 0
 
 
 def test_without_source_it_says_so_and_changes_nothing():
