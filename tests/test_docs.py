@@ -17,13 +17,16 @@ CODE = {
 }
 
 
+@pytest.mark.filterwarnings("error:rnnfuse.fuse left alone")
 @pytest.mark.parametrize("name", CODE)
 def test_the_code_of_a_page_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     try:
-        for block in CODE[name]:
-            exec(compile(block, name, "exec"), namespace)
+        for number, block in enumerate(CODE[name]):
+            path = tmp_path / f"block{number}.py"  # `fuse` reads its source
+            path.write_text(block)
+            exec(compile(block, path, "exec"), namespace)
     finally:
         rnnfuse.disable()
 

@@ -32,7 +32,7 @@ def plotted(script, folder, *arguments):
 
 
 @pytest.mark.parametrize(
-    "script", ["demo", "sentiment", "recall", "scaling", "distributed", "characters"]
+    "script", ["demo", "sentiment", "recall", "scaling", "distributed", "characters", "plain_loop"]
 )
 def test_help(script, capsys):
     with pytest.raises(SystemExit, match="0"):
@@ -45,6 +45,15 @@ def test_demo():
     first, second = map(float, re.findall(r"training loss (\S+),", output))
     assert second < first
     assert re.search(r"Held-out accuracy: .*% of 200 reviews\n.* ms for the eager loop", output)
+
+
+def test_plain_loop(capsys, passes):
+    import_module("plain_loop").main(["--quick"])
+    losses = [float(loss) for loss in re.findall(r"training loss (\S+),", capsys.readouterr().out)]
+    fused, as_written = losses[:2], losses[2:]
+    assert fused[1] < fused[0]
+    assert fused == pytest.approx(as_written, abs=0.005)
+    assert len(passes) >= 2 * 2 * (1000 // 64)
 
 
 def test_characters(tmp_path, capsys):
