@@ -1,7 +1,7 @@
 """Fused LSTM, GRU and LSWM for PyTorch."""
 
 from rnnfuse import functional, reference
-from rnnfuse.backends.selection import EagerLoopWarning, backend
+from rnnfuse.backends.selection import backend
 from rnnfuse.convert import NotConvertedWarning, accelerate, restore
 from rnnfuse.fuse import fuse
 from rnnfuse.layer import BackendUnavailable
@@ -10,6 +10,7 @@ from rnnfuse.modules.standard import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from rnnfuse.operators import disable, enable
 from rnnfuse.quantisation import quantize
 from rnnfuse.runtime.explain import explain
+from rnnfuse.runtime.reporting import EagerLoopWarning
 from rnnfuse.scan import scan
 from rnnfuse.version import VERSION
 

@@ -7,12 +7,11 @@ On a GPU the choice comes first: a call that the kernels have not won goes on to
 """
 
 import threading
-import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +26,10 @@ from rnnfuse.layer import BackendUnavailable
 from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.layer.tensors import describe
 from rnnfuse.layer.values import autocast_dtype
-from rnnfuse.runtime import detour, dispatch
+from rnnfuse.runtime import dispatch, reporting, routing
 from rnnfuse.runtime.baseline.operators import goes_to_cudnn, kernels_win
+from rnnfuse.runtime.dispatch import CallResults
+from rnnfuse.runtime.spec import Call
 from rnnfuse.torch_private import (
     is_any_autocast_enabled,
     is_plain_mode,
@@ -61,9 +62,9 @@ _lock = threading.RLock()
 _requests: set[Enabled] = set()
 _libraries: list[torch.library.Library] = []
 # The dispatcher frees a kernel as it is unregistered, though another thread may have looked it up
-# and be waiting for the interpreter. So those are held on to for a while, with the time.
-_retired: deque[tuple[float, list[object]]] = deque()
-_RETIRED_SECONDS = 10.0
+# and be waiting for the GIL. So the latest ones are kept. A count, unlike a clock, only advances
+# while Python runs, and Python hands the GIL to a waiting thread long before this many `disable`s.
+_retired: deque[list[object]] = deque(maxlen=1024)
 
 
 def enable() -> Enabled:
@@ -76,13 +77,8 @@ def enable() -> Enabled:
     with _lock:
         if not _libraries:
             _libraries.append(library := torch.library.Library("aten", "IMPL"))
-            for operator, (kernel, on_any_device, original) in _kernels().items():
-                stock.originals[operator] = original
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # that an operator is being overridden
-                    for key in _KEYS[:-1]:
-                        library.impl(operator, kernel, key)
-                    library.impl(operator, on_any_device, _KEYS[-1], with_keyset=True)
+            for override in _overrides():
+                _register(library, override)
         _requests.add(request := Enabled())
     return request
 
@@ -93,63 +89,94 @@ def disable() -> None:
         _requests.clear()
         if not _libraries:
             return
-        now = time.monotonic()
-        while _retired and _retired[0][0] < now - _RETIRED_SECONDS:
-            _retired.popleft()
-        _retired.append(
-            (now, [torch.library.get_kernel(op, k) for op in _kernels() for k in _KEYS])
-        )
+        operators = [override.operator for override in _overrides()]
+        _retired.append([torch.library.get_kernel(op, key) for op in operators for key in _KEYS])
         torch_private.unregister(_libraries.pop())
         stock.originals.clear()
-        for operator in _kernels():
+        for operator in operators:
             torch_private.forget_dispatch(operator)
 
 
+class _Overload(NamedTuple):
+    """How to serve one of an operator's signatures: dense input, packed input, or a cell's step."""
+
+    read: Callable[..., Call]  # from a cell and the operator's arguments
+    run: Callable[[Call, bool], Any]  # returns what the operator does
+
+    def on_kernels(self, cell: Cell, *args: Any) -> Any:
+        """With no comparison. Autotuning times this."""
+        return self.run(self.read(cell, *args), True)
+
+
+class _Override(NamedTuple):
+    operator: Any
+    original: Callable[..., Any]  # PyTorch's own implementation
+    cell: Cell
+    overload: _Overload
+
+
 @cache
-def _kernels() -> dict[Any, tuple[Callable[..., Any], ...]]:
-    """For each operator, our implementation, the same for any device, and PyTorch's."""
-    found = {}
-    for name, cell in ((name, cell) for (name, narrow), cell in _CELLS.items() if not narrow):
-        layers, step = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_cell")
-        kernels: dict[Any, Any] = {layers.input: _dense, layers.data: _layers, step.default: _step}
-        for operator, kernel in kernels.items():
+def _overrides() -> list[_Override]:
+    overrides = []
+    for cell in (cell for cell in _CELLS.values() if not cell.projected):
+        layers, step = (getattr(torch.ops.aten, f"{cell.stock}{end}") for end in ("", "_cell"))
+        overloads = {
+            layers.input: _Overload(_read_dense, _run_layers),
+            layers.data: _Overload(_read_layers, _run_layers),
+            step.default: _Overload(_read_step, _run_step),
+        }
+        for operator, overload in overloads.items():
             original = torch_private.own_implementation(operator)
-            ours = partial(_call, kernel, cell, operator, original)
-            found[operator] = ours, partial(_on_any_device, operator, ours), original
-    return found  # type: ignore[return-value]
+            overrides.append(_Override(operator, original, cell, overload))
+    return overrides
 
 
-@torch_private.never_compiled
-def _on_any_device(
-    operator: Any, ours: Callable[..., Any], keys: Any, x: Tensor, *args: Any
-) -> Any:
+def _register(library: torch.library.Library, override: _Override) -> None:
+    *autograd_keys, backend_select = _KEYS
+    stock.originals[override.operator] = override.original
+    ours = partial(torch_private.never_compiled(_call), override)
+    on_any_device = partial(torch_private.never_compiled(_on_any_device), override)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that an operator is being overridden
+        for key in autograd_keys:
+            library.impl(override.operator, ours, key)
+        library.impl(override.operator, on_any_device, backend_select, with_keyset=True)
+
+
+def _on_any_device(override: _Override, keys: torch.DispatchKeySet, x: Tensor, *args: Any) -> Any:
     if x.is_cpu or x.is_cuda:
-        return ours(x, *args)
-    return torch_private.past_backend_select(operator, keys, x, *args)
+        return _call(override, x, *args)
+    return torch_private.past_backend_select(override.operator, keys, x, *args)
 
 
-@torch_private.never_compiled
-def _call(kernel: Any, cell: Cell, operator: Any, original: Any, *args: Any) -> Any:
+def _call(override: _Override, x: Tensor, *args: Any) -> Any:
+    """What the dispatcher calls in place of PyTorch's implementation."""
+    operator, original, cell, overload = override
     if not is_plain_mode():
-        detour.decline(cell, "a compiler, a transform or a mode is at work")
-        return (operator.decompose if torch_private.is_dispatching_in_python() else original)(*args)
+        reason = "a compiler, a transform or a mode is at work"
+        reporting.report(cell.name, routing.fall_back_to_stock(reason), x)
+        in_python = torch_private.is_dispatching_in_python()
+        return (operator.decompose if in_python else original)(x, *args)
     try:
-        results = kernel(cell, *args)
+        call = overload.read(cell, x, *args)
+        competes = x.is_cuda and not current.forced
+        if not competes or kernels_win(overload.on_kernels, call, x):
+            return overload.run(call, competes)
     except (BackendUnavailable, BadSetting, torch.OutOfMemoryError):
         raise
     except (RuntimeError, TypeError, ValueError) as error:
         # PyTorch has its own words for a mistake, but would not notice storage that has shrunk.
-        describe([arg for arg in torch_private.tree_leaves(args) if isinstance(arg, Tensor)], -1)
-        detour.decline(cell, str(error))
-        results = None
-    return original(*args) if results is None else results
+        leaves = torch_private.tree_leaves((x, args))
+        describe([leaf for leaf in leaves if isinstance(leaf, Tensor)], -1)
+        reporting.report(cell.name, routing.fall_back_to_stock(str(error)), x)
+    return original(x, *args)
 
 
-def _dense(cell: Cell, x: Tensor, hx: Any, *rest: Any) -> Any:
-    return _layers(cell, x, None, hx, *rest)
+def _read_dense(cell: Cell, x: Tensor, *rest: Any) -> Call:
+    return _read_layers(cell, x, None, *rest)
 
 
-def _layers(
+def _read_layers(
     cell: Cell,
     x: Tensor,
     batch_sizes: Tensor | None,
@@ -161,100 +188,92 @@ def _layers(
     training: bool,
     bidirectional: bool,
     batch_first: bool = False,
-    compare: bool = True,
-) -> Any:
-    state, packed = (hx,) if cell.states == 1 else hx, batch_sizes is not None
-    each, spare = divmod(len(weights), max(1, layers) * (1 + bidirectional))
-    cell = _CELLS.get((cell.stock, each % 2 == 1), cell)
-    fits = layers > 0 and not spare and each == len(cell.names) - 2 * (not bias)
-    if not fits or x.dim() != 3 - packed:
+) -> Call:
+    per_direction, spare = divmod(len(weights), max(1, layers) * (1 + bidirectional))
+    cell = _CELLS.get((cell.stock, per_direction % 2 == 1), cell)  # a projection makes it odd
+    fits = layers > 0 and not spare and per_direction == len(cell.names) - (0 if bias else 2)
+    if not fits or x.dim() != (3 if batch_sizes is None else 2):
         raise ValueError("the arguments do not describe a stack of layers")
-    options = CallOptions(
-        "output", bidirectional, batch_first, training, dropout if training else 0.0
-    )
-    parameters = cell.arrange(weights, bias)
-    on_gpu = x.is_cuda and not current.forced
-    if on_gpu and compare:
-        given = x, batch_sizes, state, parameters
-        if not kernels_win(_layers, cell, options, *given):
-            return None
+    dropout = dropout if training else 0.0
+    options = CallOptions("output", bidirectional, batch_first, training, dropout)
     input = x if batch_sizes is None else PackedSequence(x, batch_sizes)
-    if is_any_autocast_enabled() and autocast_dtype(x):
-        results = _under_autocast(cell, options, input, x, state, parameters, on_gpu)
-    else:
-        _check_dtypes(state, weights[0], allowed=(x.dtype,))
-        results = dispatch.run(cell, options, input, state, parameters, None, None, True, on_gpu)
-    return (results[0].data, *results[1:]) if results and packed else results
+    state = (hx,) if cell.states == 1 else hx
+    return Call(cell, options, input, state, cell.arrange(weights, bias))
 
 
-def _under_autocast(
-    cell: Cell,
-    options: CallOptions,
-    input: Any,
-    x: Tensor,
-    state: Sequence[Tensor],
-    parameters: list[Any],
-    kernels_won: bool,
-) -> Any:
-    """A layer in the dtypes that PyTorch's has there."""
-    run = partial(dispatch.run, cell, options, may_decline=True, kernels_won=kernels_won)
-    narrow = torch.get_autocast_dtype(x.device.type)
-    if goes_to_cudnn(x):
-        _check_dtypes(state, parameters[0], allowed=_AUTOCAST_DTYPES)
-        torch.set_autocast_dtype(x.device.type, torch.float16)  # for this thread alone
-        try:
-            return run(input, state, parameters)
-        finally:
-            torch.set_autocast_dtype(x.device.type, narrow)
-    _check_dtypes(state, parameters[0], allowed=(narrow, torch.float32))
-    if not _keeps_float32(cell, input, x, state):
-        return run(input, state, parameters)
-    with torch_private.without_autocast():  # the CPU kernels are no slower in float32
-        results = run(input.float(), state, parameters)
-    if results and cell.projected:  # `h` comes straight from a product
-        return *(part.to(narrow) for part in results[:2]), *results[2:]
-    return results
-
-
-def _check_dtypes(state: Sequence[Tensor], weight: Tensor, allowed: Sequence[object]) -> None:
-    """Our layers take more mixtures than PyTorch's, or give them another dtype."""
-    if state[0].dtype != state[-1].dtype or not (
-        state[0].dtype in allowed and weight.dtype in allowed
-    ):
-        raise ValueError("its tensors have several dtypes")
-
-
-def _keeps_float32(cell: Cell, input: Any, x: Tensor, state: Any) -> bool:
-    """Whether PyTorch's layer would carry a float32 state under autocast, as its own loop does."""
-    if not x.is_cpu or state[-1].dtype != torch.float32:
-        return False
-    rectangular = x is input or input.batch_sizes[0] == input.batch_sizes[-1]
-    by_onednn = cell.states > 1 and not cell.projected and bool(rectangular)
-    return cell.carries and not by_onednn
-
-
-def _step(
+def _read_step(
     cell: Cell,
     x: Tensor,
     hx: Any,
     w_ih: Tensor,
     w_hh: Tensor,
-    b_ih: Any = None,
-    b_hh: Any = None,
-    compare: bool = True,
-) -> Any:
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Call:
     if x.dim() != 2:
         raise ValueError("the operator takes a batch")
-    state, parameters = (hx,) if cell.states == 1 else hx, (w_ih, w_hh, b_ih, b_hh)
-    on_gpu = x.is_cuda and not current.forced
-    if on_gpu and compare and not kernels_win(_step, cell, STEP, x, None, state, parameters):
-        return None
+    return Call(cell, STEP, x, (hx,) if cell.states == 1 else hx, (w_ih, w_hh, b_ih, b_hh))
+
+
+def _run_layers(call: Call, beat_cudnn: bool) -> CallResults:
+    x = call.input if isinstance(call.input, Tensor) else call.input.data
+    if is_any_autocast_enabled() and autocast_dtype(x):
+        results = _run_under_autocast(call, x, beat_cudnn)
+    else:
+        _check_dtypes(call, allowed=(x.dtype,))
+        results = dispatch.run(*call, beat_cudnn)
+    return results if x is call.input else (results[0].data, *results[1:])
+
+
+def _run_under_autocast(call: Call, x: Tensor, beat_cudnn: bool) -> CallResults:
+    """A layer in the dtypes that PyTorch's has there."""
+    narrow = torch.get_autocast_dtype(x.device.type)
+    if goes_to_cudnn(x):
+        _check_dtypes(call, allowed=_AUTOCAST_DTYPES)
+        torch.set_autocast_dtype(x.device.type, torch.float16)  # for this thread alone
+        try:
+            return dispatch.run(*call, beat_cudnn)
+        finally:
+            torch.set_autocast_dtype(x.device.type, narrow)
+    _check_dtypes(call, allowed=(narrow, torch.float32))
+    if not _keeps_float32(call, x):
+        return dispatch.run(*call, beat_cudnn)
+    with torch_private.without_autocast():  # the CPU kernels are no slower in float32
+        results = dispatch.run(*call._replace(input=call.input.float()), beat_cudnn)
+    if call.cell.projected:  # the output and `h` come straight from a matmul
+        output, h, c = results
+        return output.to(narrow), h.to(narrow), c
+    return results
+
+
+def _run_step(call: Call, beat_cudnn: bool) -> Any:
+    x: Any = call.input
     narrow = autocast_dtype(x) if is_any_autocast_enabled() else None
-    _check_dtypes(state, w_ih, allowed=(x.dtype,) if narrow is None else (narrow, torch.float32))
-    results = dispatch.run(cell, STEP, x, state, parameters, None, None, True, on_gpu)
-    if not results or cell.states > 1:
+    _check_dtypes(call, allowed=(x.dtype,) if narrow is None else (narrow, torch.float32))
+    results = dispatch.run(*call, beat_cudnn)
+    if call.cell.states > 1:
         return results
-    if cell.carries and x.is_cpu and not hx.is_contiguous():
+    (h,), (given,) = results, call.state or ()
+    if call.cell.carries and x.is_cpu and not given.is_contiguous():
         # There PyTorch's GRU ends in arithmetic on `h`, whose layout the result takes.
-        return torch.empty_like(hx, dtype=results[0].dtype).copy_(results[0])
-    return results[0]
+        return torch.empty_like(given, dtype=h.dtype).copy_(h)
+    return h
+
+
+def _check_dtypes(call: Call, allowed: Sequence[torch.dtype]) -> None:
+    """Our layers take more mixtures than PyTorch's, or give them another dtype."""
+    state: Any = call.state
+    weight: Any = call.parameters[0]
+    dtype = state[0].dtype
+    if dtype != state[-1].dtype or dtype not in allowed or weight.dtype not in allowed:
+        raise ValueError("its tensors have several dtypes")
+
+
+def _keeps_float32(call: Call, x: Tensor) -> bool:
+    """Whether PyTorch's layer would carry a float32 state under autocast, as its own loop does."""
+    cell, input = call.cell, call.input
+    if not (x.is_cpu and call.state and call.state[-1].dtype == torch.float32):
+        return False
+    rectangular = isinstance(input, Tensor) or input.batch_sizes[0] == input.batch_sizes[-1]
+    by_onednn = cell.states > 1 and not cell.projected and bool(rectangular)
+    return cell.carries and not by_onednn

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import rnnfuse
-from rnnfuse.backends import selection
 from rnnfuse.backends.gpu import autotune, comparison
 from rnnfuse.layer import contract
-from rnnfuse.runtime import dispatch
+from rnnfuse.runtime import dispatch, reporting
 from rnnfuse.runtime.baseline import operators as operator_baseline
 from tests import simulated_gpu, skips
 from tests.watching import watching_kernels
@@ -44,7 +43,7 @@ def _fresh():
     torch.manual_seed(0)
     dispatch._prepared.clear()
     contract._prepared.cache_clear()
-    selection._reported.clear()
+    reporting._warned.clear()
     autotune._autotuners.clear()
     comparison._comparisons.clear()
     operator_baseline._comparisons.clear()

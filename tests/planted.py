@@ -14,6 +14,7 @@ from rnnfuse.backends.gpu import autotune, benchmark, comparison, worker
 from rnnfuse.backends.gpu.commands import Run
 from rnnfuse.backends.gpu.plan import Timing
 from rnnfuse.backends.gpu.replay import memory_at
+from rnnfuse.export.stock_stacks import OPERATORS
 from rnnfuse.layer import contract
 from rnnfuse.runtime import dispatch
 from rnnfuse.runtime.baseline.workload import StockWorkload
@@ -150,7 +151,7 @@ def _flatten(weights, each, *_):
 def _compute(x, weights, each, h, c, mode, hidden, proj, layers, first, p, train, both, sizes):
     assert (hidden, proj or hidden) == ((h if c is None else c).size(2), h.size(2))
     assert (first, p) == (False, 0)
-    names = {get_cudnn_mode(name.upper()): name for name in stock.OPERATORS}
+    names = {get_cudnn_mode(name.upper()): name for name in OPERATORS}
     given = [x.double(), torch.tensor(sizes)] if sizes else [x.double()]
     given.append(h.double() if c is None else (h.double(), c.double()))
     given += [w.double() for w in weights], each >= 4, layers, 0.0, train, both

@@ -28,7 +28,7 @@ def test_a_kernel_loads_from_the_working_directory(tmp_path, monkeypatch, passes
     for x in xs:
         expected = torch.tanh(expected @ weight + x)
 
-    cpu_compiler.load.cache_clear()
+    cpu_compiler.load_unit.cache_clear()
     with rnnfuse.backend("cpu"):
         final, _ = rnnfuse.scan(lambda h, x: (torch.tanh(h @ weight + x), None), initial, xs)
     torch.testing.assert_close(final, expected)

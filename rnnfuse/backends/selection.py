@@ -1,18 +1,17 @@
 """Which backend runs a call."""
 
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
 
 from rnnfuse.backends.cpu import CpuBackend
 from rnnfuse.backends.windows import Windowed
-from rnnfuse.layer import KERNEL_DTYPES, Backend, BackendUnavailable, Layer, Results
+from rnnfuse.layer import KERNEL_DTYPES, Backend, BackendUnavailable
 from rnnfuse.torch_private import constant_result
 
 BackendName = Literal["cpu", "cuda", "triton", "reference"]
@@ -22,28 +21,12 @@ GPU = "cuda+triton"  # the default there, which alone is compared with the cuDNN
 STOCK = "stock"  # for an operator: PyTorch's own runs the layer, and there is no tape
 
 
-class EagerLoopWarning(RuntimeWarning):
-    """A layer runs as a Python loop, many times slower than on a kernel. It says why."""
-
-
-class StandIn(Protocol):
-    """Takes a thread's layers in place of any backend."""
-
-    def run(self, layer: Layer, reason: str | None) -> Results:
-        """A `reason` is why no kernel would have run."""
-
-    def note(self, line: str) -> None:
-        """Hears of a call that does not come as layers."""
-
-
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.forced: str | None = None
-        self.stand_in: StandIn | None = None
 
 
 current = _ThreadState()
-_reported: set[str] = set()
 
 
 def backend(name: BackendName) -> AbstractContextManager[None]:
@@ -64,15 +47,6 @@ def forcing(name: str | None) -> Iterator[None]:
         yield
     finally:
         current.forced = previous
-
-
-@contextmanager
-def standing_in(stand_in: StandIn) -> Iterator[None]:
-    previous, current.stand_in = current.stand_in, stand_in
-    try:
-        yield
-    finally:
-        current.stand_in = previous
 
 
 @constant_result
@@ -109,16 +83,6 @@ def why_no_kernel(x: torch.Tensor) -> str:
     if x.dtype in KERNEL_DTYPES:
         return _why_no_kernel_on(x.device)
     return f"there is no kernel for {x.dtype}"
-
-
-def drop_to_loop(reason: str, x: torch.Tensor, reported: set[str] | None = None) -> None:
-    """Before a loop runs in place of a kernel: raises if one was forced, and warns once if not."""
-    refuse_forced(reason)
-    asked = current.forced or current.stand_in or x.is_meta or torch.compiler.is_compiling()
-    reported = _reported if reported is None else reported
-    if not asked and reason not in reported:
-        reported.add(reason)
-        warnings.warn(f"rnnfuse runs a Python loop: {reason}", EagerLoopWarning, stacklevel=2)
 
 
 def refuse_forced(reason: str) -> None:

@@ -1,4 +1,8 @@
-"""PyTorch's own operators for the cells that it has: cuDNN, oneDNN or ATen."""
+"""The adapter to PyTorch's own operators, for the cells that it has: cuDNN, oneDNN or ATen.
+
+`run` takes a call that falls back, and does what `torch.nn` would. `Stack` takes layers that stay
+on cuDNN because it is faster.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -15,7 +19,14 @@ from rnnfuse.backends.gpu.hardware import has_cudnn_rnn
 from rnnfuse.cells import Cell, Parameters
 from rnnfuse.layer import Batch, Layer, LayerSpec, Results
 from rnnfuse.layer.options import CallOptions
-from rnnfuse.torch_private import any_requires_grad, cudnn_rnn, is_cudnn_enabled, without_autocast
+from rnnfuse.torch_private import (
+    any_requires_grad,
+    cudnn_rnn,
+    is_cudnn_enabled,
+    is_plain_mode,
+    is_tracing,
+    without_autocast,
+)
 
 Tensors = list[Tensor]
 
@@ -25,7 +36,8 @@ _MOST_STEPS, _MOST_ELEMENTS = 65_535, 2**31 - 1  # cuDNN's
 
 
 def _operator(name: str, overload: str) -> Any:
-    taken_over = originals and not torch.compiler.is_compiling()
+    """Under `enable`, ours would only send the call back here. A tracer must see the public one."""
+    taken_over = originals and is_plain_mode()
     own = taken_over and originals.get(getattr(getattr(torch.ops.aten, name), overload))
     return own or getattr(torch, name)
 
@@ -58,12 +70,38 @@ def compute_dtype(dtype: torch.dtype, weight_dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if (dtype, weight_dtype) == (torch.bfloat16, torch.float32) else dtype
 
 
-def step(cell: Cell, x: Tensor, state: Sequence[Tensor], parameters: Parameters) -> Any:
+def step(
+    cell: Cell, x: Tensor, state: Sequence[Tensor], parameters: Parameters
+) -> tuple[Tensor, ...]:
     """The next state, as a tuple."""
     operator = _operator(f"{cell.stock}_cell", "default")
     if len(state) > 1:
         return operator(x, state, *parameters)
     return (operator(x, state[0], *parameters),)
+
+
+def _layers(
+    cell: Cell,
+    x: Tensor,
+    batch_sizes: Tensor | None,
+    state: Sequence[Tensor],
+    weights: Parameters,
+    *,
+    biased: bool,
+    layers: int,
+    training: bool,
+    bidirectional: bool,
+    dropout: float = 0.0,
+    batch_first: bool = False,
+) -> tuple[Tensor, Tensors]:
+    """One call of `torch.lstm` or its kin: the output, and the final state."""
+    name, hx = str(cell.stock), tuple(state) if len(state) > 1 else state[0]
+    stack = hx, weights, biased, layers, dropout, training, bidirectional
+    if batch_sizes is None:
+        output, *final = _operator(name, "input")(x, *stack, batch_first)
+    else:
+        output, *final = _operator(name, "data")(x, batch_sizes, *stack)
+    return output, final
 
 
 class Stack:
@@ -117,13 +155,17 @@ class Stack:
         if weights[0].dtype != x.dtype:
             weights = [weight.to(x.dtype) for weight in weights]
         with without_autocast():
-            name, hx = str(self._spec.cell.stock), state if state[1:] else state[0]
-            rest = hx, weights, self._biased, self._layers, 0.0, requires_grad, both
-            if sizes is None:
-                output, *final = _operator(name, "input")(x, *rest, False)
-            else:
-                output, *final = _operator(name, "data")(x, sizes, *rest)
-            return output, final
+            return _layers(
+                self._spec.cell,
+                x,
+                sizes,
+                state,
+                weights,
+                biased=self._biased,
+                layers=self._layers,
+                training=requires_grad,
+                bidirectional=both,
+            )
 
     def _cudnn(self, weights: Tensors) -> tuple[Layout, int, tuple[Any, ...]]:
         if self._for_cudnn is None:
@@ -164,77 +206,67 @@ def run(
     parameters: Parameters,
 ) -> tuple[Tensor, ...]:
     """A checked call, as `dispatch.run` takes and returns it. Packed output is bare rows."""
-    assert cell.stock is not None
-    is_step, packed = options.returns == "step", isinstance(input, PackedSequence)
-    x, batch_sizes, order, inverse = input if packed else (input, None, None, None)
-    # Where the batch is, or would be, in the input and in a state.
-    axis = 0 if is_step else 1
-    unbatched = not packed and x.dim() == axis + 1
-    transposed = options.batch_first and x.dim() == 3
-    x = x.unsqueeze(axis) if unbatched else x.transpose(0, 1) if transposed else x
-    directions = cell.by_direction(parameters)
+    x, batch_sizes, order, inverse = (
+        input if isinstance(input, PackedSequence) else (input, None, None, None)
+    )
+    count = len(parameters) // len(cell.names)  # layers times directions
+    weights = _as_torch_lists_them(cell, parameters, widths[-1])
+    if state is not None:
+        state = [part if part.dtype == x.dtype else part.to(x.dtype) for part in state]
+    if options.is_step:
+        return _run_step(cell, x, state, weights, widths)
+
+    batch_axis = 0 if options.batch_first else 1
+    is_unbatched = batch_sizes is None and x.dim() == 2
+    if is_unbatched:
+        x = x.unsqueeze(batch_axis)
     if state is None:
-        size = x.size(axis) if batch_sizes is None else int(batch_sizes[0])
-        state = [x.new_zeros(*[len(directions)] * axis, size, width) for width in widths]
-    else:
-        state = [(part.unsqueeze(axis) if unbatched else part).to(x.dtype) for part in state]
-    weights = [w for given in directions for w in cell.without_gaps(given, widths[-1])]
-    if is_step:
-        results = list(step(cell, x, state, weights))
-    else:
-        state = [part if order is None else part.index_select(1, order) for part in state]
-        count, settings = len(directions) // options.directions, (options.dropout, options.training)
-        output, final = OPERATORS[cell.stock](
-            x, batch_sizes, state, weights, count, *settings, options.bidirectional
-        )
-        final = [part if inverse is None else part.index_select(1, inverse) for part in final]
-        results = [output.transpose(0, 1) if transposed else output, *final]
-    return tuple(part.squeeze(axis) if unbatched else part for part in results)
+        size = x.size(batch_axis) if batch_sizes is None else _first(batch_sizes)
+        state = [torch.zeros(count, size, w, dtype=x.dtype, device=x.device) for w in widths]
+    elif is_unbatched:
+        state = [part.unsqueeze(1) for part in state]
+    elif order is not None:
+        state = [part.index_select(1, order) for part in state]
+    output, final = _layers(
+        cell,
+        x,
+        batch_sizes,
+        state,
+        weights,
+        biased=len(weights) == len(parameters),
+        layers=count // options.directions,
+        training=options.training,
+        bidirectional=options.bidirectional,
+        dropout=options.dropout,
+        batch_first=options.batch_first,
+    )
+    if is_unbatched:
+        return output.squeeze(batch_axis), *(part.squeeze(1) for part in final)
+    return output, *(part if inverse is None else part.index_select(1, inverse) for part in final)
 
 
-# A whole stack over time-major or packed input, in the Python that TorchScript compiles.
+def _run_step(
+    cell: Cell, x: Tensor, state: Sequence[Tensor] | None, weights: Parameters, widths: list[int]
+) -> tuple[Tensor, ...]:
+    if x.dim() == 1:
+        state = None if state is None else [part.unsqueeze(0) for part in state]
+        final = _run_step(cell, x.unsqueeze(0), state, weights, widths)
+        return tuple(part.squeeze(0) for part in final)
+    if state is None:
+        state = [torch.zeros(x.size(0), widths[0], dtype=x.dtype, device=x.device)] * cell.states
+    return step(cell, x, state, weights)
 
 
-def _lstm(
-    x: Tensor,
-    sizes: Tensor | None,
-    state: Tensors,
-    w: Tensors,
-    layers: int,
-    p: float,
-    training: bool,
-    both: bool,
-) -> tuple[Tensor, Tensors]:
-    if sizes is None:
-        output, h, c = torch.lstm(x, state, w, True, layers, p, training, both, False)
-    else:
-        output, h, c = torch.lstm(x, sizes, state, w, True, layers, p, training, both)
-    return output, [h, c]
+def _as_torch_lists_them(cell: Cell, parameters: Parameters, hidden: int) -> Parameters:
+    """PyTorch takes every bias or none, so zeros stand for some that are missing."""
+    present = [parameter for parameter in parameters if parameter is not None]
+    if len(present) == len(parameters) and cell.fields == cell.names:
+        return present
+    directions = cell.by_direction(parameters)
+    if len(present) == len(directions) * (1 + cell.matrices):
+        return present
+    return [weight for given in directions for weight in cell.without_gaps(given, hidden)]
 
 
-def _of_one_state(operator: Callable[..., Any]) -> Callable[..., Any]:
-    def stack(
-        x: Tensor,
-        sizes: Tensor | None,
-        state: Tensors,
-        w: Tensors,
-        layers: int,
-        p: float,
-        training: bool,
-        both: bool,
-    ) -> tuple[Tensor, Tensors]:
-        if sizes is None:
-            output, h = operator(x, state[0], w, True, layers, p, training, both, False)
-        else:
-            output, h = operator(x, sizes, state[0], w, True, layers, p, training, both)
-        return output, [h]
-
-    return stack
-
-
-OPERATORS = {
-    "lstm": _lstm,
-    "gru": _of_one_state(torch.gru),
-    "rnn_tanh": _of_one_state(torch.rnn_tanh),
-    "rnn_relu": _of_one_state(torch.rnn_relu),
-}
+def _first(batch_sizes: Tensor) -> Any:
+    return batch_sizes[0] if is_tracing() else int(batch_sizes[0])  # a trace would freeze an int

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import rnnfuse
-from rnnfuse.runtime import detour
+from rnnfuse.runtime import reporting
 
 _MOST_LINES = 20
 
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     script.__file__, script.__loader__ = path, SourceFileLoader("__main__", path)
     sys.argv[:], sys.path[0] = command, str(Path(path).resolve().parent)
     sys.modules["__main__"] = script
-    detour.log = journal = _Journal()  # type: ignore[assignment]
+    reporting.log = journal = _Journal()  # type: ignore[assignment]
     atexit.register(journal.report)
     rnnfuse.enable()
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))

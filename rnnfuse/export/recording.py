@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfuse.backends.stock import OPERATORS
 from rnnfuse.cells import Cell, Parameters
 from rnnfuse.export import loops, onnx_nodes, stacking
+from rnnfuse.export.stock_stacks import OPERATORS
 from rnnfuse.layer.options import CallOptions
 from rnnfuse.torch_private import is_tracing
 

@@ -6,9 +6,9 @@ Each is built when TorchScript first looks it up.
 from functools import cache
 from typing import Any
 
-from rnnfuse.backends.stock import OPERATORS
 from rnnfuse.cells import CELLS
 from rnnfuse.export import loops, stacking
+from rnnfuse.export.stock_stacks import OPERATORS
 from rnnfuse.torch_private import script
 
 

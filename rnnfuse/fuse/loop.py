@@ -1,7 +1,6 @@
 """Runs a rewritten loop: decides which steps are fused and which stay in Python, and says why."""
 
 import threading
-import warnings
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from rnnfuse.fuse.site import Site
 from rnnfuse.fuse.snapshot import Snapshot, tensors_in
 from rnnfuse.fuse.state import Unsettled
 from rnnfuse.fuse.translate import translate
+from rnnfuse.runtime import reporting
 from rnnfuse.scan.runtime.dispatch import FEWEST_STEPS
 from rnnfuse.scan.unfusable import Unfusable
 from rnnfuse.torch_private import never_compiled
@@ -217,20 +217,21 @@ class Run:
         is_innermost = _thread.time_loops == self._time_loops
         if self._is_over_time and (self._fused or length >= LONG):
             _thread.time_loops += 1
-        if current.stand_in:
+        is_dry_run = reporting.current.dry_run is not None
+        if is_dry_run:
             place = f"{site.origin.file}:{site.origin.line}"
-            current.stand_in.note(f"{place}: `{site.header}`: {self._outcome(length)}")
+            reporting.note(f"{place}: `{site.header}`: {self._outcome(length)}")
         if not (self._refusal and self._is_over_time and is_innermost):
             return
         if current.forced and not self._fused:
             selection.refuse_forced(
                 self._refusal.message(site.origin, "so this loop cannot be fused")
             )
-        if length - self._fused >= LONG and not (current.stand_in or self._loop.has_warned):
+        if length - self._fused >= LONG and not (is_dry_run or self._loop.has_warned):
             message = self._refusal.message(site.origin, "so this loop runs in Python")
             module = site.source.globals.get("__name__")
-            warnings.warn_explicit(
-                message, selection.EagerLoopWarning, site.origin.file, site.origin.line, module
+            reporting.warn(
+                message, reporting.SourceLine(site.origin.file, site.origin.line, module)
             )
             self._loop.has_warned = True
 

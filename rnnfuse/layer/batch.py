@@ -29,6 +29,10 @@ class Batch(NamedTuple):
             return "packed"
         return None if self.lengths is None else "lengths"
 
+    @property
+    def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        return self.batch_sizes, self.lengths, self.restarts
+
     def by_time(self, rows: Tensor) -> Tensor:
         """View the rows of a batch that is not packed as `[steps, size, ...]`."""
         if self.batch_first:

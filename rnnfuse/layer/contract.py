@@ -1,4 +1,4 @@
-"""What a backend does: it prepares a kind of layer once, and that is replayed for every call."""
+"""What a backend does: it prepares a `LayerSpec` once, and runs that for every call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -53,32 +53,32 @@ class LayerSpec(NamedTuple):
     def of(cls, layer: Layer) -> "LayerSpec":
         x, batch = layer.x, layer.batch
         return cls(
-            layer.cell,
-            x.device,
-            x.dtype,
-            layer.parameters[0][1].dtype,  # type: ignore[union-attr]
-            x.shape[1],
-            layer.hidden,
-            layer.output_width,
-            batch.size,
-            layer.directions,
-            0,
-            tuple(p is not None for given in layer.parameters for p in given),
-            batch.batch_first,
-            batch.ragged,
-            batch.restarts is not None,
-            layer.dropout_mask is not None,
-            layer.reverse,
-            len(layer.sequence_widths),
-            layer.tf32,
-            Packing.of(layer.parameters[0]),
+            cell=layer.cell,
+            device=x.device,
+            dtype=x.dtype,
+            parameter_dtype=layer.parameters[0][1].dtype,  # type: ignore[union-attr]
+            input_size=x.shape[1],
+            hidden=layer.hidden,
+            output_width=layer.output_width,
+            size=batch.size,
+            directions=layer.directions,
+            first=0,
+            present=tuple(p is not None for given in layer.parameters for p in given),
+            batch_first=batch.batch_first,
+            ragged=batch.ragged,
+            resets=batch.restarts is not None,
+            dropout=layer.dropout_mask is not None,
+            reverse=layer.reverse,
+            sequences=len(layer.sequence_widths),
+            tf32=layer.tf32,
+            packing=Packing.of(layer.parameters[0]),
         )
 
 
 class Kernels(Protocol):
     """A prepared layer. Calls may overlap in several threads. Neither pass writes to what it reads.
 
-    Every tensor has passed the gate in `tensors.py`. Those with a row for each step (`x`,
+    Every tensor has passed the checks in `tensors.py`. Those with a row for each step (`x`,
     `sequences` and their gradients) are `[outer, inner, width]` or `[rows, width]`, in the order of
     the batch; a lone row may be `[width]`. Their rows are dense, and their other strides are free.
     All others are contiguous. The mask and the states belong to the whole stack: whatever their
@@ -125,7 +125,7 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, spec: LayerSpec) -> Kernels:
-        """Raises `BackendUnavailable` if it has no kernel for this kind."""
+        """Raises `BackendUnavailable` if it has no kernel for such a layer."""
 
     @abstractmethod
     def explain(self, layer: Layer) -> str:
@@ -168,5 +168,6 @@ def _admitted(
 ) -> tuple[Batch, Tensor, Parameters, Tensor | None, Sequence[Tensor]]:
     parameters = [p for given in layer.parameters for p in given]
     x, dropout_mask, *rest = admitted([layer.x, layer.dropout_mask, *parameters, *state], 1)
-    batch = Batch(*layer.batch[:3], *admitted(layer.batch[3:]))
+    batch_sizes, lengths, restarts = admitted(layer.batch.tensors)
+    batch = layer.batch._replace(batch_sizes=batch_sizes, lengths=lengths, restarts=restarts)
     return batch, x, rest[: len(parameters)], dropout_mask, rest[len(parameters) :]

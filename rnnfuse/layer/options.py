@@ -28,6 +28,10 @@ class CallOptions(NamedTuple):
         return 2 if self.bidirectional else 1
 
     @property
+    def is_step(self) -> bool:
+        return self.returns == "step"
+
+    @property
     def is_stock(self) -> bool:
         """Whether `torch.nn` has all of these."""
         extra = self.recurrent_dropout or self.recompute or self.normalise

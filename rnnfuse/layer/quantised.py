@@ -1,6 +1,6 @@
 """A weight matrix in int8 or float16, packed once for the CPU's products.
 
-It stands wherever a call takes a weight. The gate in `tensors.py` reads its `facts` and `strips`.
+It stands wherever a call takes a weight. `describe` in `tensors.py` reads its `facts` and `strips`.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The one gate between a user's tensors and native code, in both passes and on every device.
+"""The checks between a user's tensors and native code, in both passes and on every device.
 
 `describe(tensors, time)` raises if a tensor reaches past the end of its storage. It returns `None`
 if one is neither `None` nor a plain tensor with memory of its own. Otherwise it returns bytes that

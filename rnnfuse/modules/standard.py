@@ -1,6 +1,5 @@
 """LSTM, GRU and RNN, as subclasses of torch's: models that go by `isinstance` see no change."""
 
-import warnings
 from typing import Any, Literal, overload
 
 import torch
@@ -23,22 +22,12 @@ from rnnfuse.runtime.inputs import Lengths
 from rnnfuse.torch_private import (
     FlatWeightsWithoutGraph,
     extend_flat_weights,
-    is_tracing,
     read_weights,
 )
 
 _NORM_GATES = {"gain_ih": 4, "gain_hh": 4, "gain_c": 1, "bias_c": 1}
 
 Pair = tuple[Tensor, Tensor]
-
-
-def _as_stock(module: Any, input: Any, hx: Any) -> Any:
-    stock: Any = next(k for k in type(module).__mro__ if k.__module__ == "torch.nn.modules.rnn")
-    if not is_tracing():
-        return stock.forward(module, input, hx)
-    with warnings.catch_warnings():  # PyTorch's checks of sizes warn, but put nothing in the trace
-        warnings.filterwarnings("ignore", module=stock.__module__)
-        return stock.forward(module, input, hx)
 
 
 def _add_norms(module: Any, suffixes: list[str], like: Tensor) -> None:
@@ -78,9 +67,7 @@ class _Layer(_Fused, LayerOptions, FlatWeightsWithoutGraph):
             cell.arrange(read_weights(self), self.bias),
             options_of(self, return_states),
         )
-        results = dispatch.run(cell, options, input, state, weights, lengths, resets, True)
-        if results is None:
-            return _as_stock(self, input, hx)
+        results = dispatch.run(cell, options, input, state, weights, lengths, resets)
         return as_results(results, cell.states, return_states)
 
 
@@ -326,10 +313,7 @@ class LSTMCell(_Fused, nn.LSTMCell):
         if isinstance(input, Proxy):
             return as_fx_leaf(self, input, hx)
         cell = lstm_variant(self.layer_norm, False)
-        results = dispatch.run(
-            cell, STEP, input, hx, read_weights(self, cell.names), None, None, True
-        )
-        return results or _as_stock(self, input, hx)
+        return dispatch.run(cell, STEP, input, hx, read_weights(self, cell.names))
 
     def extra_repr(self) -> str:
         return ", ".join([super().extra_repr(), *changed(self, layer_norm=False)])
@@ -344,10 +328,7 @@ class _OneStateCell(_Fused):
         if isinstance(input, Proxy):
             return as_fx_leaf(self, input, hx)
         cell, state = self._fused_cell(), None if hx is None else (hx,)
-        results = dispatch.run(
-            cell, STEP, input, state, read_weights(self, cell.names), None, None, True
-        )
-        return results[0] if results else _as_stock(self, input, hx)
+        return dispatch.run(cell, STEP, input, state, read_weights(self, cell.names))[0]
 
 
 class GRUCell(_OneStateCell, nn.GRUCell):

@@ -49,11 +49,9 @@ def read_widths(cell: Cell, parameters: Parameters) -> tuple[int, int, int]:
     for name, matrix in zip(cell.names, (projection, recurrent), strict=False):
         if matrix is None and name in cell.projection:
             continue
-        if (
-            not isinstance(matrix, Tensor | QuantisedMatrix)
-            or matrix.dim() != 2
-            or matrix.numel() == 0
-        ):
+        # Only the shape is read: the weights of `call_for_per_sample_grads` refuse `dim()`.
+        shape = matrix.shape if isinstance(matrix, Tensor | QuantisedMatrix) else ()
+        if len(shape) != 2 or shape[0] == 0 or shape[1] == 0:
             raise RuntimeError(f"{name} must be a matrix, got {describe(matrix)}")
     assert recurrent is not None
     rows, output = recurrent.shape

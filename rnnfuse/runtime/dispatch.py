@@ -1,29 +1,40 @@
-"""The path of every call: find its kind, prepared once, and replay that.
+"""Runs a call of a layer or a cell: checks it, asks `routing.route` where it goes, and sends it.
 
     module, function or operator -> prepared call -> one autograd node -> backend -> kernels
 
-What is not an ordinary eager call on ordinary tensors leaves through `detour.py`.
+An ordinary eager call does the checking and routing once for its *signature*: its options, and its
+tensors' shapes, dtypes and devices. The length is left out, so a new one reuses the cached call.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfuse.backends import selection
-from rnnfuse.backends.selection import current
+from rnnfuse.backends import selection, stock
 from rnnfuse.cells import Cell, Parameters
-from rnnfuse.layer import BackendUnavailable, Batch
+from rnnfuse.layer import BackendUnavailable, Layer, Results, loop
 from rnnfuse.layer.options import STEP, CallOptions
-from rnnfuse.layer.quantised import is_quantised
+from rnnfuse.layer.quantised import NO_EXPORT, dequantised, is_quantised
 from rnnfuse.layer.tensors import describe
-from rnnfuse.runtime import detour, precision
-from rnnfuse.runtime import spec as call_spec
-from rnnfuse.runtime.autograd import node
+from rnnfuse.runtime import composed, precision, reporting, routing
+from rnnfuse.runtime.autograd import node, transformable
 from rnnfuse.runtime.baseline.modules import Baseline, baseline_of
 from rnnfuse.runtime.inputs import Lengths, Sequences
 from rnnfuse.runtime.prepared import PreparedCall
+from rnnfuse.runtime.routing import Route
+from rnnfuse.runtime.spec import (
+    BatchLayout,
+    Call,
+    CallSpec,
+    CheckedCall,
+    check,
+    layout_of,
+    packed_like,
+)
 from rnnfuse.torch_private import (
     any_requires_grad,
     is_any_autocast_enabled,
@@ -34,15 +45,21 @@ from rnnfuse.torch_private import (
     profiler_event,
 )
 
+# The sequences that the options ask for, then the final state. A sequence may be packed.
+CallResults = tuple[Any, ...]
 
-class _NoKernel:
-    """A kind of call that leaves through the door. Once PyTorch has taken it, it always will."""
 
-    declined = False
+class _Cached(NamedTuple):
+    """What the first call of a signature has settled."""
+
+    route: Route
+    spec: CallSpec
+    prepared: PreparedCall | None = None  # if the route leads to the kernels
+    baseline: Baseline | None = None  # if those have to beat cuDNN
 
 
 _MOST_PREPARED = 512
-_prepared: dict[tuple[Any, ...], tuple[PreparedCall | _NoKernel, Baseline | None]] = {}
+_prepared: dict[Hashable, _Cached] = {}
 
 
 def run(
@@ -53,92 +70,142 @@ def run(
     parameters: Parameters,
     lengths: Lengths | None = None,
     resets: Tensor | None = None,
-    may_decline: bool = False,
-    kernels_won: bool = False,
-) -> Any:
-    """A tuple: the sequences that `options` asks for, then the final state.
-
-    With `may_decline`, `None` where PyTorch's own implementation should run instead.
-    `kernels_won` says that the caller has compared them with a cuDNN baseline of its own.
-    """
-    if not is_plain_mode() or current.stand_in is not None:
+    beat_cudnn: bool = False,
+) -> CallResults:
+    """`beat_cudnn` says that the caller has already compared the kernels with cuDNN."""
+    arguments = cell, options, input, state, parameters, lengths, resets  # of a `Call`
+    if not is_plain_mode():
         if is_compiling_in_process() and is_quantised(parameters):  # no operator takes its matrices
-            return _outside_graph(cell, options, input, state, parameters, lengths, resets)
-        given = input, state, parameters, lengths, resets
-        return detour.run(cell, options, *given, may_decline, kernels_won=kernels_won)
-    x: Any = input
-    ragged: Any = None
-    layout = autocast = None
-    if type(input) is not Tensor or lengths is not None or resets is not None:
-        x, ragged = input.data if isinstance(input, PackedSequence) else input, True
+            return _run_outside_graph(*arguments)
+        return _run_uncached(Call(*arguments))
+    if reporting.current.dry_run is not None:
+        return _run_uncached(Call(*arguments), is_eager=True, beat_cudnn=beat_cudnn)
+
+    # Work out the signature. This is on the path of every step of a cell, so it stays inline.
+    is_step = options is STEP
+    is_dense = type(input) is Tensor and lengths is None and resets is None
+    x: Any = input.data if not is_dense and isinstance(input, PackedSequence) else input
     tensors: list[Any] = [x, *parameters] if state is None else [x, *state, *parameters]
+    autocast = layout = ragged = None
     if is_any_autocast_enabled():
-        autocast = precision.autocast(
-            cell, options is STEP, tensors, len(tensors) - len(parameters)
-        )
-    tensor_key = describe(tensors, -1 if options is STEP else 1 if options.batch_first else 0)
+        autocast = precision.autocast(cell, is_step, tensors, len(tensors) - len(parameters))
+    tensor_key = describe(tensors, -1 if is_step else 1 if options.batch_first else 0)
     if tensor_key is None or x is None:
-        return detour.run(cell, options, input, state, parameters, lengths, resets, may_decline)
-    if ragged:
-        layout = call_spec.locate(cell, options, input, lengths, resets)
-        if describe(layout.batch[3:], -1) is None:  # the operators check what Python could not read
-            return detour.run(cell, options, input, state, parameters, lengths, resets, may_decline)
+        return _run_uncached(Call(*arguments))
+    if not is_dense:
+        layout = layout_of(cell, options, input, lengths, resets)
+        if (
+            describe(layout.batch.tensors, -1) is None
+        ):  # the operators check what Python cannot read
+            return _run_uncached(Call(*arguments))
         ragged = layout.batch.size, x is input, lengths is None, resets is None
-    tf32 = x.is_cuda and precision.allows_tf32(cell.like_torch and options is not STEP)
+    tf32 = x.is_cuda and precision.allows_tf32(cell.like_torch and not is_step)
     split = None if state is None else len(parameters)
-    key = cell, options, tensor_key, split, ragged, autocast, tf32, current.forced, kernels_won
-    prepared = _prepared.get(key)
+    forced = selection.current.forced
+    signature = cell, options, tensor_key, split, ragged, autocast, tf32, forced, beat_cudnn
+
     try:
-        if prepared is None:
-            batch = (layout or call_spec.locate(cell, options, input, None, None)).batch
-            first, stateless = len(tensors) - len(parameters), state is None
-            checked = call_spec.check(cell, options, batch, tensors, first, stateless, autocast)
-            prepared = _prepare(checked, batch, tensors, bool(tensor_key[0]), kernels_won)
-            prepared = _prepared.setdefault(key, prepared)
-        call, baseline = prepared
-        if isinstance(call, _NoKernel):
-            if may_decline and call.declined:
-                return None
-            given = input, state, parameters, lengths, resets
-            results = detour.run(cell, options, *given, may_decline)
-            call.declined |= results is None
-            return results
-        if baseline and (served := baseline.run_if_faster(layout, tensors)):
-            results = served
-        elif is_grad_enabled() and any_requires_grad(*tensors):
-            apply = node.apply_quantised if call.quantised else node.apply
-            results = apply(call, layout or call.locate(x), *tensors)
-        elif is_profiling():
-            with profiler_event(f"rnnfuse::{cell.name}"):
-                results = call.forward(layout, tensors)
+        cached = _prepared.get(signature)
+        if cached is None:
+            cached = _first_call(Call(*arguments), bool(tensor_key[0]), beat_cudnn)
+            cached = _prepared.setdefault(signature, cached)
+        route, spec, prepared, baseline = cached
+        if prepared is not None:
+            results = _run_prepared(prepared, baseline, layout, tensors)
+        elif route.target == "stock":
+            results = stock.run(cell, options, spec.widths, input, state, parameters)
         else:
-            results = call.forward(layout, tensors)
-    except BackendUnavailable as reason:
-        if current.forced:
+            return _run_uncached(Call(*arguments))
+    except BackendUnavailable as failure:
+        if forced:
             raise
-        given = input, state, parameters, lengths, resets
-        return detour.run(cell, options, *given, may_decline, str(reason))
-    return results if x is input else detour.repacked(results, input, cell.states)
+        return _run_uncached(Call(*arguments), failure=str(failure))
+    return results if x is input else packed_like(results, input, cell.states)  # type: ignore[arg-type]
 
 
-def _prepare(
-    checked: call_spec.CallSpec,
-    batch: Batch,
-    tensors: list[Any],
-    needs_copy: bool,
-    kernels_won: bool,
-) -> tuple[PreparedCall | _NoKernel, Baseline | None]:
+_run_outside_graph = outside_graph(run)
+
+
+def _first_call(call: Call, needs_copy: bool, beat_cudnn: bool) -> _Cached:
     if len(_prepared) >= _MOST_PREPARED:
         _prepared.clear()
-    backend = selection.choose(tensors[0])
-    if backend == selection.REFERENCE or batch.size == 0:
-        return _NoKernel(), None
-    call = PreparedCall(checked, batch, tensors, backend, needs_copy)
-    if kernels_won:
-        return call, None
-    baseline = baseline_of(call, batch.steps)
-    detour.log.debug("%s", baseline.comparisons if baseline else call)
-    return call, baseline
+    checked = check(call)
+    modes = routing.Modes(forced=selection.current.forced)
+    route = routing.route(call, checked, modes, is_eager=True)
+    reporting.report(call.cell.name, route, checked.tensors[0])
+    if route.target != "kernels":
+        return _Cached(route, checked.spec)
+    prepared = PreparedCall(checked, route.backend, needs_copy=needs_copy)
+    if beat_cudnn:
+        return _Cached(route, checked.spec, prepared)
+    baseline = baseline_of(prepared, checked.layout.batch.steps)
+    reporting.log.debug("%s", baseline.comparisons if baseline else prepared)
+    return _Cached(route, checked.spec, prepared, baseline)
 
 
-_outside_graph = outside_graph(run)
+def _run_prepared(
+    prepared: PreparedCall,
+    baseline: Baseline | None,
+    layout: BatchLayout | None,
+    tensors: list[Any],
+) -> tuple[Tensor, ...]:
+    """A call with no packing, lengths or resets comes without a `layout`."""
+    requires_grad = is_grad_enabled() and any_requires_grad(*tensors)
+    if baseline is not None:
+        layout = layout or prepared.dense_layout(tensors[0])
+        if baseline.is_faster(layout.batch.steps, requires_grad):
+            return baseline.run(layout, tensors, requires_grad)
+    if requires_grad:
+        apply = node.apply_quantised if prepared.quantised else node.apply
+        return apply(prepared, layout or prepared.dense_layout(tensors[0]), *tensors)
+    if is_profiling():
+        with profiler_event(f"rnnfuse::{prepared.spec.cell.name}"):
+            return prepared.forward(layout, tensors)
+    return prepared.forward(layout, tensors)
+
+
+def _run_uncached(
+    call: Call, *, is_eager: bool = False, failure: str | None = None, beat_cudnn: bool = False
+) -> CallResults:
+    """Checks and routes a call afresh. Compilers trace this function."""
+    modes = routing.current_modes()
+    if is_quantised(call.parameters) and (modes.writing or modes.compiling):
+        raise NotImplementedError(NO_EXPORT)
+    checked = check(call)
+    route = routing.route(call, checked, modes, is_eager=is_eager, failure=failure)
+    reporting.report(call.cell.name, route, checked.tensors[0])
+
+    cell, options, input, state, parameters, lengths, resets = call
+    widths = checked.spec.widths
+    if route.target == "stock":
+        results = stock.run(cell, options, widths, input, state, parameters)
+    elif route.target == "export":
+        recording = import_module("rnnfuse.export.recording")
+        results = recording.run(cell, options, widths, input, state, parameters, lengths, resets)
+    else:
+        if route.target == "kernels" and not beat_cudnn:  # only a dry run comes here with those
+            _note_baseline(checked, route)
+        if is_quantised(parameters) and reporting.current.dry_run is None:
+            checked = checked._replace(tensors=dequantised(checked.tensors))
+        results = composed.run(checked, layer_function(route, options))
+    if isinstance(input, PackedSequence):
+        return packed_like(results, input, cell.states)
+    return results
+
+
+def layer_function(route: Route, options: CallOptions) -> Callable[[Layer], Results]:
+    """What runs each layer of a call that goes layer by layer."""
+    if reporting.current.dry_run is not None:
+        return partial(reporting.current.dry_run.skip, route=route)
+    if route.target == "loop":
+        return loop.run_widened if route.widened else loop.run
+    return partial(transformable.run_layer, backend=route.backend, recompute=options.recompute)
+
+
+def _note_baseline(checked: CheckedCall, route: Route) -> None:
+    if route.backend != selection.GPU:
+        return
+    steps = checked.layout.batch.steps
+    if baseline := baseline_of(PreparedCall(checked, route.backend), steps):
+        choice = baseline.comparisons.explain(steps)
+        reporting.note(f"{checked.spec.cell.name}, the whole call: {choice}")

@@ -1,8 +1,10 @@
-"""A kind of call, prepared once for its whole stack. Running it allocates and launches."""
+"""A call's whole stack of layers, prepared once for its signature. Running it only allocates and
+launches.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,27 +16,333 @@ from rnnfuse.layer.options import NORM_EPSILON
 from rnnfuse.layer.quantised import Packing, is_quantised
 from rnnfuse.layer.tensors import readable
 from rnnfuse.runtime import composed
-from rnnfuse.runtime.spec import BatchLayout, CallSpec, converted, draw_dropout_mask
+from rnnfuse.runtime.spec import BatchLayout, CheckedCall, converted, draw_dropout_mask
 from rnnfuse.torch_private import allocator, without_autocast
 
-# What backward needs of the way into a layer: its input, the dropout mask, and the norm's input,
-# mean and scale.
-_FIRST_LAYER: tuple[Any, ...] = (None,) * 5
+_UNLIMITED = 2**63  # steps
 
 
-_Layers = list[tuple[Kernels, slice, bool]]  # with its tensors of the call, and whether it is last
+class _PreparedLayer(NamedTuple):
+    kernels: Kernels
+    parameters: slice  # of the call's tensors
+    is_last: bool
 
 
-def _for_norm(x: Tensor) -> Tensor:
-    """A CPU would keep the moments in 16 bits, where the scale of a quiet row overflows."""
-    return x.to(state_dtype(x.dtype)) if x.is_cpu else x
+class _LayerInput(NamedTuple):
+    """What backward needs of the way from one layer into the next. The first layer has none."""
+
+    x: Any = None
+    dropout_mask: Tensor | None = None
+    before_norm: Tensor | None = None
+    mean: Tensor | None = None
+    inverse_std: Tensor | None = None
 
 
-def _dropout_with_mask(p: float) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    """Gives the result and the mask of `F.dropout`, with its draws: none if `p` is 1."""
-    if p == 1:
-        return lambda x: (x * 0, torch.zeros_like(x, dtype=torch.bool))
-    return partial(torch.native_dropout, p=p, train=True)
+_FIRST_INPUT = _LayerInput()
+
+
+class _Saved(NamedTuple):
+    """What forward saves. Autograd holds it as one list: the mask, then each input and tape."""
+
+    recurrent_mask: Tensor | None
+    inputs: list[_LayerInput]
+    tapes: list[Sequence[Tensor]]
+
+    @classmethod
+    def unflatten(cls, flat: Sequence[Any], layers: int) -> "_Saved":
+        per_layer = (len(flat) - 1) // layers
+        inputs, tapes = [], []
+        for start in range(1, len(flat), per_layer):
+            tape_start = start + len(_FIRST_INPUT)
+            inputs.append(_LayerInput(*flat[start:tape_start]))
+            tapes.append(flat[tape_start : start + per_layer])
+        return cls(flat[0], inputs, tapes)
+
+
+class _ForShape(NamedTuple):
+    """What follows from the shape of x, and so changes with the length."""
+
+    shape: torch.Size | None
+    dense_layout: BatchLayout
+    allocators: list[Callable[[], Tensor]]  # one for each result
+
+
+class PreparedCall:
+    def __init__(self, checked: CheckedCall, backend: str, *, needs_copy: bool = False) -> None:
+        """`needs_copy` says that the tensors are not `readable` as they are given."""
+        spec, batch, tensors = checked.spec, checked.layout.batch, checked.tensors
+        x, options = tensors[0], spec.options
+        self.spec, self.backend, self.sequences = spec, backend, spec.sequences
+        self.quantised = is_quantised(tensors[spec.first_parameter :])
+        if self.quantised and backend != "cpu":
+            selection.refuse_forced("a quantised layer runs on the cpu backend alone")
+        self.drop_out = _dropout_with_mask(options.dropout)
+        self._needs_copy, self._first_parameter = needs_copy, spec.first_parameter
+        self._size, self._batch_first = batch.size, batch.batch_first
+        self._dtype, self._device = x.dtype, x.device
+        self._widths = [options.directions * width for width in spec.widths]
+
+        # The state is converted on its way in and out if its dtype or its order differs.
+        self._given_dtypes = [part.dtype for part in tensors[1 : spec.first_parameter]]
+        dtypes = {spec.final_dtype, *self._given_dtypes}
+        self._state_dtype = state_dtype(x.dtype)
+        if dtypes == {x.dtype} and selection.get(backend, options.recompute).narrow_state:
+            self._state_dtype = x.dtype  # only as far as the kernels, which widen it
+        self._converts = dtypes != {self._state_dtype} or batch.batch_sizes is not None
+        self._adapts = (
+            self._converts or needs_copy or spec.transposed or options.recurrent_dropout > 0
+        )
+        self._state_allocators = [
+            allocator((*spec.leading, width), self._state_dtype, x.device) for width in spec.widths
+        ]
+
+        per_layer = options.directions * len(spec.cell.names)
+        starts = range(spec.first_parameter, len(tensors), per_layer)
+        self._slices = [slice(start, start + per_layer) for start in starts]
+        self.layer_specs = [
+            _layer_spec(checked, number, tensors[parameters])
+            for number, parameters in enumerate(self._slices)
+        ]
+        self.window = _inference_window(checked, backend)
+        self._layers: list[_PreparedLayer] = []  # filled on first use: cuDNN may take every call
+        self._latest = _ForShape(None, BatchLayout(Batch(steps=0, size=0)), [])
+
+    def __str__(self) -> str:
+        first, options = self.layer_specs[0], self.spec.options
+        return "fused: " + describe_call(
+            first.cell,
+            input_size=first.input_size,
+            hidden=first.hidden,
+            layers=self.spec.layers,
+            bidirectional=options.bidirectional,
+            is_cell=options.is_step,
+            dtype=first.dtype,
+            device=first.device,
+        )
+
+    def dense_layout(self, x: Tensor) -> BatchLayout:
+        """That of a call with no packing, lengths or resets."""
+        latest = self._latest
+        return (latest if x.shape == latest.shape else self._for_shape(x.shape)).dense_layout
+
+    def forward(
+        self, layout: BatchLayout | None, tensors: Sequence[Any], saved: list[Any] | None = None
+    ) -> tuple[Tensor, ...]:
+        """The sequences, then the final state. `saved` receives what backward needs.
+
+        A call with no packing, lengths or resets needs no `layout`.
+        """
+        x, latest = tensors[0], self._latest
+        _, dense_layout, allocators = (
+            latest if x.shape == latest.shape else self._for_shape(x.shape)
+        )
+        batch, order, inverse = layout or dense_layout
+        results = []
+        for allocate in allocators:
+            results.append(allocate())
+        sequences, final = results[: self.sequences], results[self.sequences :]
+        initial, mask = tensors[1 : self._first_parameter], None
+        if self._adapts:
+            tensors = readable(tensors, 1) if self._needs_copy else tensors
+            x = tensors[0].transpose(0, 1) if self.spec.transposed else tensors[0]
+            initial = converted(tensors[1 : self._first_parameter], self._state_dtype, order)
+            if self.spec.options.recurrent_dropout:
+                mask = draw_dropout_mask(self.spec, x, batch.size)
+
+        is_long = batch.steps > self.window
+        if saved is not None:
+            saved.append(mask)
+            layers = self._training_layers
+            self._run(layers, batch, x, tensors, mask, initial, final, sequences, saved)
+        elif is_long:
+            final = self._run_in_windows(batch, x, tensors, mask, initial, final, sequences)
+        else:
+            layers = self._layers or self._plain_layers()
+            self._run(layers, batch, x, tensors, mask, initial, final, sequences, None)
+
+        if not (self._adapts or is_long):
+            return tuple(results)
+        if self.spec.transposed:
+            for sequence in sequences:
+                sequence.transpose_(0, 1)  # autograd would forbid writing to a view
+        return *sequences, *converted(final, self.spec.final_dtype, inverse)
+
+    def backward(
+        self,
+        layout: BatchLayout,
+        tensors: Sequence[Any],
+        saved: Sequence[Any],
+        grads: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """A gradient for each tensor, from those of the results."""
+        batch, order, inverse = layout
+        x, upstream, grad_final = tensors[0], grads[: self.sequences], grads[self.sequences :]
+        grad_x = grad_rows = x.new_empty(x.shape) if wanted[0] else None
+        if self.spec.transposed:
+            x, grad_rows = x.transpose(0, 1), _transposed(grad_x)
+            upstream = list(map(_transposed, upstream))
+        if self._converts:
+            grad_final = converted(grad_final, self._state_dtype, order)
+        grad_initial = [allocate() for allocate in self._state_allocators]
+
+        mask, inputs, tapes = _Saved.unflatten(saved, self.spec.layers)
+        grad_parameters: list[Tensor | None] = []
+        for number in reversed(range(self.spec.layers)):
+            layer, entering = self._training_layers[number], inputs[number]
+            grad_input: Any = torch.empty_like(entering.x) if number else grad_rows
+            grad_parameters[:0] = layer.kernels.backward(
+                batch,
+                entering.x if number else x,
+                tensors[layer.parameters],
+                mask,
+                tapes[number],
+                upstream,
+                grad_final,
+                grad_initial,
+                grad_input,
+                any(wanted[layer.parameters]),
+            )
+            if number:
+                upstream = [self._between_layers_backward(entering, grad_input)]
+
+        grad_state = grad_initial[: len(self._given_dtypes)]
+        if self._converts:
+            grad_state = converted(grad_state, self._state_dtype, inverse)
+            grad_state = list(map(Tensor.to, grad_state, self._given_dtypes))
+        return [grad_x, *grad_state, *grad_parameters]
+
+    def recompute(
+        self,
+        layout: BatchLayout,
+        saved: Sequence[Any],
+        run_layer: Callable[[Layer], Results],
+        *tensors: Any,
+    ) -> tuple[Tensor, ...]:
+        """Forward once more, with the same dropout, in steps that autograd sees."""
+        recurrent_mask, inputs, _ = _Saved.unflatten(saved, self.spec.layers)
+        masks = [entering.dropout_mask for entering in inputs if entering.dropout_mask is not None]
+        checked = CheckedCall(self.spec, layout, list(tensors))
+        return composed.run(checked, run_layer, recurrent_mask=recurrent_mask, masks=masks)
+
+    def _run(
+        self,
+        layers: list[_PreparedLayer],
+        batch: Batch,
+        x: Tensor,
+        tensors: Sequence[Any],
+        mask: Tensor | None,
+        initial: Sequence[Tensor],
+        final: Sequence[Tensor],
+        sequences: Sequence[Tensor],
+        saved: list[Any] | None,
+    ) -> None:
+        """Fills `final` and `sequences`. `mask` is that of recurrent dropout."""
+        entering, save = _FIRST_INPUT, saved is not None
+        for kernels, parameters, is_last in layers:
+            written = sequences if is_last else (x.new_empty(*x.shape[:-1], self._widths[0]),)
+            tape = kernels.forward(
+                batch, x, tensors[parameters], mask, initial, final, written, save
+            )
+            if saved is not None:
+                saved += *entering, *tape
+            if not is_last:
+                entering = self._between_layers(written[0])
+                x = entering.x
+
+    def _run_in_windows(
+        self,
+        batch: Batch,
+        x: Tensor,
+        tensors: Sequence[Any],
+        mask: Tensor | None,
+        initial: Sequence[Tensor],
+        final: list[Tensor],
+        sequences: Sequence[Tensor],
+    ) -> list[Tensor]:
+        """Inference in bounded memory: only the output is ever whole. Returns the final state."""
+        wide = state_dtype(self._dtype)
+        if self.spec.options.bidirectional:
+            initial, final = converted(initial, wide, None), converted(final, wide, None)
+            layers = self._windowed_layers
+            self._run(layers, batch, x, tensors, mask, initial, final, sequences, None)
+            return final
+        layers, pieces = self._plain_layers(), windows.split(batch, self.window, [x, *sequences])
+        *earlier, last = pieces
+        for window, rows, *written in earlier:
+            leaving = [torch.empty_like(part, dtype=wide) for part in final]
+            self._run(layers, window, rows, tensors, mask, initial, leaving, written, None)
+            initial = leaving
+        window, rows, *written = last
+        self._run(layers, window, rows, tensors, mask, initial, final, written, None)
+        return final
+
+    def _between_layers(self, output: Tensor) -> _LayerInput:
+        """The norm, and then dropout."""
+        x, options = output, self.spec.options
+        before_norm = mean = inverse_std = mask = None
+        if options.normalise:
+            with without_autocast():
+                x, mean, inverse_std = torch.native_layer_norm(
+                    _for_norm(x), x.shape[-1:], None, None, NORM_EPSILON
+                )
+            x, before_norm = x.to(self._dtype), output
+        if options.dropout:
+            x, mask = self.drop_out(x)
+        return _LayerInput(x, mask, before_norm, mean, inverse_std)
+
+    def _between_layers_backward(self, entering: _LayerInput, grad: Tensor) -> Tensor:
+        if entering.dropout_mask is not None:
+            grad.mul_(entering.dropout_mask).div_(1 - self.spec.options.dropout or 1)
+        if (before := entering.before_norm) is None:
+            return grad
+        grad, _, _ = torch.ops.aten.native_layer_norm_backward.default(
+            _for_norm(grad),
+            _for_norm(before),
+            before.shape[-1:],
+            entering.mean,
+            entering.inverse_std,
+            None,
+            None,
+            (True, False, False),  # the norm has no weight and no bias
+        )
+        return grad.to(before.dtype)
+
+    def _for_shape(self, shape: torch.Size) -> _ForShape:
+        rows = (shape[1], shape[0]) if self.spec.transposed else shape[:-1]
+        steps = 1 if self.spec.options.is_step else rows[int(self._batch_first)]
+        allocators = [
+            allocator((*rows, width), self._dtype, self._device)
+            for width in self._widths[: self.sequences]
+        ]
+        layout = BatchLayout(Batch(steps, self._size, self._batch_first))
+        self._latest = latest = _ForShape(shape, layout, allocators + self._state_allocators)
+        return latest
+
+    def _prepare(self, backend: Backend) -> list[_PreparedLayer]:
+        last = len(self.layer_specs) - 1
+        return [
+            _PreparedLayer(backend.prepare(spec), self._slices[number], number == last)
+            for number, spec in enumerate(self.layer_specs)
+        ]
+
+    def _plain_layers(self) -> list[_PreparedLayer]:
+        self._layers = self._layers or self._prepare(selection.get(self.backend))
+        return self._layers
+
+    @cached_property
+    def _training_layers(self) -> list[_PreparedLayer]:
+        if self.spec.options.recompute:
+            return self._prepare(selection.get(self.backend, True))
+        return self._plain_layers()
+
+    @cached_property
+    def _windowed_layers(self) -> list[_PreparedLayer]:
+        """For two directions, which cannot take the windows through the stack together."""
+        backend = selection.get(self.backend)
+        if backend.bounded:
+            return self._plain_layers()
+        return self._prepare(windows.Windowed(backend, self.window))
 
 
 def describe_call(
@@ -54,254 +362,53 @@ def describe_call(
     return ", ".join(parts)
 
 
-class PreparedCall:
-    def __init__(
-        self, form: CallSpec, batch: Batch, tensors: Sequence[Any], backend: str, needs_copy: bool
-    ) -> None:
-        """`needs_copy` says that the tensors are not `readable` as they are given."""
-        x, options, directions = tensors[0], form.options, form.options.directions
-        self.form, self.backend, self.sequences = form, backend, form.sequences
-        self.quantised = is_quantised(tensors[form.first_parameter :])
-        if self.quantised and backend != "cpu":
-            selection.refuse_forced("a quantised layer runs on the cpu backend alone")
-        self._needs_copy, self._first, self._batch = needs_copy, form.first_parameter, batch[:3]
-        self._dtype, self._carried, self._device = x.dtype, state_dtype(x.dtype), x.device
-        self._given_dtypes = [part.dtype for part in tensors[1 : self._first]]
-        dtypes = {form.final_dtype, *self._given_dtypes}
-        if dtypes == {x.dtype} and selection.get(backend, options.recompute).narrow_state:
-            self._carried = x.dtype  # only as far as the kernels, which widen it
-        self._converts = dtypes != {self._carried}
-        self._converts |= batch.batch_sizes is not None  # the state is sorted on the way
-        self._adapts = (
-            self._converts or needs_copy or form.transposed or options.recurrent_dropout > 0
-        )
-        self._new_states = [
-            allocator((*form.leading, width), self._carried, x.device) for width in form.widths
-        ]
-        self._widths = [directions * width for width in form.widths]
-        self._latest: tuple[Any, BatchLayout, list[Callable[[], Tensor]]] = (
-            None,
-            BatchLayout(Batch(0, 0)),
-            [],
-        )
-        self._layers: _Layers = []
-        self.drop_out = _dropout_with_mask(options.dropout)
-        self._count = form.layers * directions
+def _layer_spec(checked: CheckedCall, number: int, parameters: Sequence[Any]) -> LayerSpec:
+    spec, batch, x = checked.spec, checked.layout.batch, checked.tensors[0]
+    directions = spec.options.directions
+    return LayerSpec(
+        cell=spec.cell,
+        device=x.device,
+        dtype=x.dtype,
+        parameter_dtype=parameters[1].dtype,  # LSWM may lack the first, its input matrix
+        input_size=directions * spec.widths[0] if number else x.shape[-1],
+        hidden=spec.widths[-1],
+        output_width=spec.widths[0],
+        size=batch.size,
+        directions=directions,
+        first=number * directions,
+        present=tuple(parameter is not None for parameter in parameters),
+        batch_first=batch.batch_first,
+        ragged=batch.ragged,
+        resets=batch.restarts is not None,
+        dropout=spec.options.recurrent_dropout > 0,
+        reverse=False,
+        sequences=spec.sequences if number == spec.layers - 1 else 1,
+        tf32=spec.tf32,
+        packing=Packing.of(parameters),
+    )
 
-        each, self.specs = directions * len(form.cell.names), {}
-        for number in range(form.layers):
-            start = self._first + number * each
-            self.specs[start, start + each] = LayerSpec(
-                form.cell,
-                x.device,
-                x.dtype,
-                tensors[start + 1].dtype,
-                self._widths[0] if number else x.shape[-1],
-                form.widths[-1],
-                form.widths[0],
-                batch.size,
-                directions,
-                number * directions,
-                tuple(tensor is not None for tensor in tensors[start : start + each]),
-                batch.batch_first,
-                batch.ragged,
-                batch.restarts is not None,
-                options.recurrent_dropout > 0,
-                False,
-                self.sequences if number == form.layers - 1 else 1,
-                form.tf32,
-                Packing.of(tensors[start:]),
-            )
-        # Masks drawn window by window would differ from those that checkpointing draws again.
-        whole = options.dropout or (selection.get(backend).bounded and form.layers == 1)
-        widest = max(directions * form.widths[-1], x.shape[-1])
-        self.window = 2**63 if whole else windows.inference_steps(batch.size, widest, x.is_cpu)
 
-    def __str__(self) -> str:
-        spec, options = next(iter(self.specs.values())), self.form.options
-        return "fused: " + describe_call(
-            spec.cell,
-            input_size=spec.input_size,
-            hidden=spec.hidden,
-            layers=self.form.layers,
-            bidirectional=options.bidirectional,
-            is_cell=options.returns == "step",
-            dtype=spec.dtype,
-            device=spec.device,
-        )
+def _inference_window(checked: CheckedCall, backend: str) -> int:
+    """How many steps inference takes through the stack at a time."""
+    spec, x = checked.spec, checked.tensors[0]
+    # Masks drawn window by window would differ from those that checkpointing draws again.
+    if spec.options.dropout or (selection.get(backend).bounded and spec.layers == 1):
+        return _UNLIMITED
+    widest = max(spec.options.directions * spec.widths[-1], x.shape[-1])
+    return windows.inference_steps(checked.layout.batch.size, widest, x.is_cpu)
 
-    def _prepare(self, backend: Backend) -> _Layers:
-        return [
-            (backend.prepare(spec), slice(*ours), spec.first + spec.directions == self._count)
-            for ours, spec in self.specs.items()
-        ]
 
-    def _plain_layers(self) -> _Layers:
-        self._layers = self._layers or self._prepare(selection.get(self.backend))
-        return self._layers
+def _transposed(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.transpose(0, 1)
 
-    @cached_property
-    def _training_layers(self) -> _Layers:
-        recomputes = self.form.options.recompute
-        return (
-            self._prepare(selection.get(self.backend, True)) if recomputes else self._plain_layers()
-        )
 
-    @cached_property
-    def _long_layers(self) -> _Layers:
-        """For two directions, which cannot take the windows through the stack together."""
-        backend = selection.get(self.backend)
-        windowed = windows.Windowed(backend, self.window)
-        return self._plain_layers() if backend.bounded else self._prepare(windowed)
+def _for_norm(x: Tensor) -> Tensor:
+    """A CPU would keep the moments in 16 bits, where the scale of a quiet row overflows."""
+    return x.to(state_dtype(x.dtype)) if x.is_cpu else x
 
-    def _at_length(self, shape: torch.Size) -> tuple[Any, BatchLayout, list[Callable[[], Tensor]]]:
-        """What follows from x's shape: a dense batch, and how to make each result."""
-        form, (_, size, batch_first) = self.form, self._batch
-        rows = (shape[1], shape[0]) if form.transposed else shape[:-1]
-        steps = rows[int(batch_first)] if form.options.returns != "step" else 1
-        makers = []
-        for width in self._widths[: self.sequences]:
-            makers.append(allocator((*rows, width), self._dtype, self._device))
-        self._latest = latest = (
-            shape,
-            BatchLayout(Batch(steps, size, batch_first)),
-            makers + self._new_states,
-        )
-        return latest
 
-    def forward(
-        self, layout: BatchLayout | None, tensors: Sequence[Any], saved: list[Any] | None = None
-    ) -> tuple[Tensor, ...]:
-        """The sequences, then the final state. `saved` receives what backward needs.
-
-        A call with no packing, lengths or resets need not say `layout`.
-        """
-        x, latest, dropout_mask = tensors[0], self._latest, None
-        _, dense, makers = latest if x.shape == latest[0] else self._at_length(x.shape)
-        batch, order, inverse = layout or dense
-        results = []
-        for make in makers:
-            results.append(make())
-        sequences, final = results[: self.sequences], results[self.sequences :]
-        initial = tensors[1 : self._first]
-        if self._adapts:
-            tensors = readable(tensors, 1) if self._needs_copy else tensors
-            x = tensors[0].transpose(0, 1) if self.form.transposed else tensors[0]
-            initial = converted(tensors[1 : self._first], self._carried, order)
-            dropout_mask = (
-                draw_dropout_mask(self.form, x, batch.size)
-                if self.form.options.recurrent_dropout
-                else None
-            )
-
-        if saved is not None:
-            saved.append(dropout_mask)
-            layers = self._training_layers
-        elif batch[0] <= self.window:
-            layers = self._layers or self._plain_layers()
-        elif self.form.options.bidirectional:
-            layers, wide = self._long_layers, state_dtype(self._dtype)
-            initial, final = converted(initial, wide, None), converted(final, wide, None)
-        else:  # only the output is ever whole
-            layers = self._plain_layers()
-            *earlier, (batch, x, *sequences) = windows.split(batch, self.window, [x, *sequences])
-            for window, rows, *written in earlier:
-                entering, wide = initial, state_dtype(self._dtype)
-                initial = [torch.empty_like(part, dtype=wide) for part in final]
-                self._run(
-                    layers, window, rows, tensors, dropout_mask, entering, initial, written, None
-                )
-        self._run(layers, batch, x, tensors, dropout_mask, initial, final, sequences, saved)
-
-        if self._adapts or batch[0] > self.window:
-            results[self.sequences :] = converted(final, self.form.final_dtype, inverse)
-            for sequence in results[: self.sequences] if self.form.transposed else ():
-                sequence.transpose_(0, 1)  # autograd would forbid writing to a view
-        return tuple(results)
-
-    def locate(self, x: Tensor) -> BatchLayout:
-        """For a call with no packing, lengths or resets."""
-        latest = self._latest
-        return (latest if x.shape == latest[0] else self._at_length(x.shape))[1]
-
-    def _run(
-        self,
-        layers: _Layers,
-        batch: Batch,
-        x: Tensor,
-        tensors: Sequence[Any],
-        dropout_mask: Tensor | None,
-        initial: Sequence[Tensor],
-        final: Sequence[Tensor],
-        sequences: Sequence[Tensor],
-        saved: list[Any] | None,
-    ) -> None:
-        way_in, save = _FIRST_LAYER, saved is not None
-        for kernels, ours, last in layers:
-            written = sequences if last else (x.new_empty(*x.shape[:-1], self._widths[0]),)
-            tape = kernels.forward(
-                batch, x, tensors[ours], dropout_mask, initial, final, written, save
-            )
-            if saved is not None:
-                saved += *way_in, *tape
-            if last:
-                return
-            x, options, mask, norm = written[0], self.form.options, None, _FIRST_LAYER[:3]
-            if options.normalise:
-                with without_autocast():
-                    x, *moments = torch.native_layer_norm(
-                        _for_norm(x), x.shape[-1:], None, None, NORM_EPSILON
-                    )
-                x, norm = x.to(self._dtype), (written[0], *moments)
-            if options.dropout:
-                x, mask = self.drop_out(x)
-            way_in = x, mask, *norm
-
-    def backward(
-        self,
-        layout: BatchLayout,
-        tensors: Sequence[Any],
-        saved: Any,
-        grads: Any,
-        wanted: Sequence[bool],
-    ) -> list[Any]:
-        """A gradient for each tensor, from those of the results."""
-        form, (batch, order, inverse) = self.form, layout
-        x, upstream, grad_final = tensors[0], grads[: self.sequences], grads[self.sequences :]
-        grad_x = x.new_empty(x.shape) if wanted[0] else None
-        per_step: list[Any] = [x, grad_x, *upstream]
-        for k, tensor in enumerate(per_step if form.transposed else ()):
-            per_step[k] = None if tensor is None else tensor.transpose(0, 1)
-        x, of_input, *upstream = per_step
-        if self._converts:
-            grad_final = converted(grad_final, self._carried, order)
-        grad_initial = [new() for new in self._new_states]
-
-        each, learned = (len(saved) - 1) // form.layers, []  # type: ignore[var-annotated]
-        for number in reversed(range(form.layers)):
-            kernels, ours, _ = self._training_layers[number]
-            rows, mask, raw, mean, scale, *tape = saved[1 + number * each :][:each]
-            passed = torch.empty_like(rows) if number else of_input
-            read = batch, rows if number else x, tensors[ours], saved[0], tape, upstream, grad_final
-            learned[:0] = kernels.backward(*read, grad_initial, passed, any(wanted[ours]))
-            if mask is not None:
-                passed.mul_(mask).div_(1 - form.options.dropout or 1)
-            if raw is not None:
-                norm = _for_norm(raw), raw.shape[-1:], mean, scale, None, None, (True, False, False)
-                of_norm = torch.ops.aten.native_layer_norm_backward.default
-                passed = of_norm(_for_norm(passed), *norm)[0].to(raw.dtype)
-            upstream = [passed]
-
-        of_state = grad_initial[: self._first - 1]
-        if self._converts:
-            of_state = converted(of_state, self._carried, inverse)
-            of_state = list(map(Tensor.to, of_state, self._given_dtypes))
-        return [grad_x, *of_state, *learned]
-
-    def recompute(
-        self, layout: BatchLayout, saved: Any, run_layer: Callable[[Layer], Results], *tensors: Any
-    ) -> tuple[Tensor, ...]:
-        each = (len(saved) - 1) // self.form.layers
-        return composed.run(
-            self.form, layout, tensors, run_layer, saved[0], saved[2 + each :: each]
-        )
+def _dropout_with_mask(p: float) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """Gives the result and the mask of `F.dropout`, with its draws: none if `p` is 1."""
+    if p == 1:
+        return lambda x: (x * 0, torch.zeros_like(x, dtype=torch.bool))
+    return partial(torch.native_dropout, p=p, train=True)

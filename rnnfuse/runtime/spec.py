@@ -1,6 +1,7 @@
-"""A call that has been checked, without its tensors and its length."""
+"""A call's arguments, and what checking them finds."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -8,25 +9,41 @@ from torch import Tensor
 from torch.nn.functional import dropout
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfuse.cells import Cell
+from rnnfuse.cells import Cell, Parameters
 from rnnfuse.layer import Batch, state_dtype
 from rnnfuse.layer.options import CallOptions
 from rnnfuse.layer.quantised import INFERENCE_ONLY, is_quantised
-from rnnfuse.runtime import checks
+from rnnfuse.runtime import checks, precision
 from rnnfuse.runtime.inputs import Lengths, Sequences, read_batch
-from rnnfuse.runtime.precision import allows_tf32
+from rnnfuse.torch_private import is_tracing, untraced
 
 
-class CallSpec(NamedTuple):
-    """A call's tensors are x, the state if one was given, and then the parameters."""
+class Call(NamedTuple):
+    """A call of a stack of layers, or of a cell, as the user made it."""
 
     cell: Cell
     options: CallOptions
-    first_parameter: int
+    input: Sequences
+    state: Sequence[Tensor] | None
+    parameters: Parameters
+    lengths: Lengths | None = None
+    resets: Tensor | None = None
+
+
+class CallSpec(NamedTuple):
+    """A checked call, without its tensors and its length.
+
+    Those tensors travel in one list: x, the state if one was given, and then the parameters.
+    """
+
+    cell: Cell
+    options: CallOptions
+    first_parameter: int  # its place in that list
     layers: int
     widths: list[int]  # of each state
     leading: tuple[int, ...]  # a state's shape without its width
     transposed: bool  # the caller's sequences are `batch_first`, and the rows time-major
+    autocast: bool
     final_dtype: torch.dtype
     tf32: bool
 
@@ -37,14 +54,36 @@ class CallSpec(NamedTuple):
 
 
 class BatchLayout(NamedTuple):
-    """What may change from one call of a form to the next, beside its tensors."""
+    """What may differ between calls with the same `CallSpec`, beside their tensors."""
 
     batch: Batch
     order: Tensor | None = None  # a packed batch's `sorted_indices`
-    inverse: Tensor | None = None
+    inverse: Tensor | None = None  # and its `unsorted_indices`
 
 
-def locate(
+class CheckedCall(NamedTuple):
+    spec: CallSpec
+    layout: BatchLayout
+    tensors: list[Any]  # as autocast has cast them
+
+
+def check(call: Call, sizes: tuple[int, int] | None = None) -> CheckedCall:
+    """Raises if the arguments do not fit together.
+
+    Where the parameters are not tensors, `sizes` gives the widths of the input and of the state.
+    """
+    cell, options, input, state, parameters, lengths, resets = call
+    x: Any = input.data if isinstance(input, PackedSequence) else input
+    tensors = [x, *(() if state is None else state), *parameters]
+    first_parameter = len(tensors) - len(parameters)
+    with untraced() if is_tracing() else nullcontext():
+        layout = layout_of(cell, options, input, lengths, resets)
+        autocast = precision.autocast(cell, options.is_step, tensors, first_parameter)
+        spec = _spec_of(call, layout.batch, tensors, autocast, sizes)
+    return CheckedCall(spec, layout, tensors)
+
+
+def layout_of(
     cell: Cell,
     options: CallOptions,
     input: Sequences,
@@ -53,7 +92,7 @@ def locate(
 ) -> BatchLayout:
     if options.returns == "step":
         x = checks.check_step_input(input)
-        return BatchLayout(Batch(1, x.shape[0] if x.dim() == 2 else 1))
+        return BatchLayout(Batch(steps=1, size=x.shape[0] if x.dim() == 2 else 1))
     directions = 2 if options.bidirectional else 1
     batch = read_batch(input, options.batch_first, cell.like_torch, directions, lengths, resets)
     if not isinstance(input, PackedSequence):
@@ -64,55 +103,74 @@ def locate(
     return BatchLayout(batch, order.clone(), inverse.clone())  # copies, for backward
 
 
-def check(
-    cell: Cell,
-    options: CallOptions,
+def _spec_of(
+    call: Call,
     batch: Batch,
     tensors: Sequence[Any],
-    first_parameter: int,
-    stateless: bool,
     autocast: torch.dtype | None,
-    widths: list[int] | None = None,
+    sizes: tuple[int, int] | None,
 ) -> CallSpec:
-    """The `widths` of the state are needed where the parameters are not tensors."""
-    x, state, is_step = tensors[0], tensors[1:first_parameter], options.returns == "step"
+    cell, options, x = call.cell, call.options, tensors[0]
+    first_parameter = len(tensors) - len(call.parameters)
     parameters = cell.by_direction(tensors[first_parameter:])
-    if widths is None:
+    if sizes is None:
         widths = checks.check_stack(cell, x, parameters, options.directions, autocast is not None)
+    else:
+        input_size, hidden = sizes
+        checks.check_width(x, input_size)
+        widths = [hidden] * cell.states
     if options.training and is_quantised(parameters[0]):
         raise RuntimeError(f"{INFERENCE_ONLY}, and this one is in training mode: call its eval()")
-    unbatched = x.dim() == 2 and batch.batch_sizes is None
-    leading = (len(parameters),) if unbatched else (len(parameters), batch.size)
-    if is_step:
-        leading = tuple(x.shape[:-1])
-    if options.streamed:
-        leading = (batch.size,)
-    if not stateless:
-        (checks.check_step_state if is_step else checks.check_state)(state, leading, widths, x)
+
+    leading = _leading_shape(options, x, batch, len(parameters))
+    if call.state is not None:
+        check_state = checks.check_step_state if options.is_step else checks.check_state
+        check_state(tensors[1:first_parameter], leading, widths, x)
+
+    like_cudnn = cell.like_torch and not options.is_step
     return CallSpec(
-        cell,
-        options,
-        first_parameter,
-        len(parameters) // options.directions,
-        widths,
-        leading,
-        x.dim() == 3 and options.batch_first and not batch.batch_first,
-        state_dtype(x.dtype) if options.streamed else autocast or x.dtype,
-        x.is_cuda and x.dtype == torch.float32 and allows_tf32(cell.like_torch and not is_step),
+        cell=cell,
+        options=options,
+        first_parameter=first_parameter,
+        layers=len(parameters) // options.directions,
+        widths=widths,
+        leading=leading,
+        transposed=x.dim() == 3 and options.batch_first and not batch.batch_first,
+        autocast=autocast is not None,
+        final_dtype=state_dtype(x.dtype) if options.streamed else autocast or x.dtype,
+        tf32=x.is_cuda and x.dtype == torch.float32 and precision.allows_tf32(like_cudnn),
     )
 
 
-def draw_dropout_mask(form: CallSpec, x: Tensor, size: int) -> Tensor:
+def _leading_shape(options: CallOptions, x: Tensor, batch: Batch, count: int) -> tuple[int, ...]:
+    """`count` is the number of layers times that of directions."""
+    if options.streamed:
+        return (batch.size,)
+    if options.is_step:
+        return tuple(x.shape[:-1])
+    is_unbatched = x.dim() == 2 and batch.batch_sizes is None
+    return (count,) if is_unbatched else (count, batch.size)
+
+
+def draw_dropout_mask(spec: CallSpec, x: Tensor, size: int) -> Tensor:
     """The recurrent dropout mask of a whole stack."""
-    p, shape = form.options.recurrent_dropout, (form.leading[0], size, form.widths[0])
+    p, shape = spec.options.recurrent_dropout, (spec.leading[0], size, spec.widths[0])
     ones = x.new_ones(shape, dtype=torch.float32)  # one mask a seed in any precision
     return dropout(ones, p).bool().to(torch.promote_types(x.dtype, torch.float32)) / (1 - p or 1)
 
 
 def converted(state: Sequence[Any], dtype: torch.dtype, order: Tensor | None) -> list[Any]:
+    """A state, or its gradients, in another dtype and with the batch in another order."""
     parts = []
     for part in state:
         if part is not None and order is not None:
             part = part.index_select(1, order)
         parts.append(part if part is None or part.dtype == dtype else part.to(dtype))
     return parts
+
+
+def packed_like(results: Sequence[Any], like: PackedSequence, states: int) -> tuple[Any, ...]:
+    """A call's results, with each sequence's rows wrapped as the input's were."""
+    _, *batch = like
+    sequences = [PackedSequence(rows, *batch) for rows in results[:-states]]  # type: ignore[arg-type]
+    return *sequences, *results[-states:]

@@ -15,12 +15,12 @@ from torch.overrides import TorchFunctionMode
 
 from rnnfuse import torch_private
 from rnnfuse.backends import selection
+from rnnfuse.runtime import reporting
 from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments, Nest, split_result
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.compiler.rewrites import gru_gates, lstm_gates
 from rnnfuse.scan.loop import Scanned, Step
-from rnnfuse.scan.runtime import fallback
 from rnnfuse.scan.unfusable import Unfusable
 
 Tensors = list[Tensor]
@@ -117,7 +117,7 @@ def _traced(step: Step, given: Arguments) -> Scanned:
         message = refusal.message(dynamo.origin_of(step), "so the trace would fix its length")
         if torch.onnx.is_in_onnx_export():  # the file might declare a length that then fails
             raise NotImplementedError(message) from None
-        fallback.warn(message)
+        reporting.warn(message)
         return loop.run(step, given)
 
     states, sequences, flat_step = given.init.tensors, _sequences(given), _flat(step, given)

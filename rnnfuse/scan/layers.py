@@ -6,27 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnfuse.backends import selection
-from rnnfuse.layer import Layer, Results
+from rnnfuse.layer import Batch, Layer, Results
 from rnnfuse.layer.batch import send
 from rnnfuse.layer.values import autocast_dtype
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.runtime import dispatch
 
 
-def run(
-    layer: Layer,
-    in_a_loop: Callable[[Layer], Results],
-    reason: str,
-    recompute: bool,
-) -> Results:
+def is_worth_scanning(batch: Batch) -> bool:
+    return batch.size > 0 and dispatch.why_not_look_up(batch.steps) is None
+
+
+def run(layer: Layer, reason: str, recompute: bool) -> Results:
     """The `reason` is why the layer is not a built-in one."""
     batch, dtype = layer.batch, layer.x.dtype
-    current = selection.current
-    is_short = batch.steps < dispatch.FEWEST_STEPS and not (current.forced or current.stand_in)
-    if current.forced == selection.REFERENCE or batch.size == 0 or is_short:
-        return in_a_loop(layer)
-
     x, active = batch.pad(layer.x), batch.active()
     lengths = None if active is None else send(active.sum(0), x.device)
     restarts = None if batch.restarts is None else batch.pad(batch.restarts)

@@ -1,16 +1,9 @@
 """Why a step runs as the plain loop, in words that its author can act on."""
 
-import os
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
-import torch
-
-# Frames in these folders are not the user's.
-LIBRARIES = tuple(
-    folder + os.sep
-    for folder in (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
-)
+from rnnfuse.runtime.reporting import LIBRARIES
 
 MOVE_IT_OUT = (
     "Move it before or after `scan` if it does not need the state, or write it another way."

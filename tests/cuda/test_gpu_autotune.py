@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 import rnnfuse
-from rnnfuse.backends import cuda, selection
+from rnnfuse.backends import cuda
 from rnnfuse.backends.gpu import autotune, comparison, worker
 from rnnfuse.backends.gpu.planner import KernelRejectedWarning
 from rnnfuse.runtime.baseline import operators as operator_baseline
@@ -164,7 +164,7 @@ def test_a_generated_cell_is_checked_in_the_child_and_with_no_kernel_the_loop_ru
     assert not any(autotuner.failure for autotuner in autotune._autotuners.values())
     monkeypatch.setenv("SIMULATED_GPU_FAULT", "^cuda/")
     h, xs = h.repeat(8, 1), xs.repeat(64, 8, 1)
-    with pytest.warns(KernelRejectedWarning), pytest.warns(selection.EagerLoopWarning):
+    with pytest.warns(KernelRejectedWarning), pytest.warns(rnnfuse.EagerLoopWarning):
         assert_close(rnnfuse.scan(step, h, xs)[1][:4, :2], expected[1])
 
 

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +9,7 @@ from torch.testing import assert_close
 
 import rnnfuse
 from rnnfuse.backends import cpu, selection
-from rnnfuse.layer import loop
-from rnnfuse.runtime import autograd
+from rnnfuse.runtime import autograd, reporting
 from rnnfuse.runtime.autograd import ops
 from rnnfuse.runtime.autograd.signature import flatten
 from tests.drop_in.exported import AS_LOOPS, AS_NODES
@@ -187,16 +185,11 @@ def test_a_compiled_model_follows_the_forced_backend():
 
 
 def recorded_layer(kind, how, **options):
-    layers = []
-
-    def record(layer, reason):
-        layers.append(layer)
-        return loop.run(layer)
-
     args, kwargs = ragged_call(how, 4)
-    with selection.standing_in(SimpleNamespace(run=record)):
+    with reporting.dry_run() as found:
         FUSED[kind](WIDTH, HIDDEN, **options).to(DEVICE)(*args, **kwargs)
-    return layers[0]
+    layer, _ = found.layers[0]
+    return layer
 
 
 @slow

@@ -183,6 +183,11 @@ def test_functional_call_leaves_the_module_as_it_was(kind):
     assert_close(fused(x), stock(x))
 
 
+def warns_of_forward_mode():
+    """It does so once in a test."""
+    return pytest.warns(rnnfuse.EagerLoopWarning, match="forward-mode")
+
+
 @every_kind
 def test_jacobians_and_hessians(kind):
     stock, fused = pair(kind)
@@ -194,7 +199,8 @@ def test_jacobians_and_hessians(kind):
     jacobian = functional.jacobian(lambda x: stock(x)[0], x)
     assert_close(functional.jacobian(output, x, vectorize=True), jacobian)
     assert_close(func.jacrev(output)(x), jacobian)
-    assert_close(func.jacfwd(output)(x), jacobian)
+    with warns_of_forward_mode():
+        assert_close(func.jacfwd(output)(x), jacobian)
     hessian = functional.hessian(lambda x: loss_of(stock(x)), x)
     assert_close(functional.hessian(lambda x: loss_of(fused(x)), x, vectorize=True), hessian)
     assert_close(func.hessian(lambda x: loss_of(fused(x)))(x), hessian)
@@ -219,7 +225,8 @@ def test_forward_mode(kind):
     stock, fused = pair(kind)
     x, tangent = randn(4, 2, WIDTH), randn(4, 2, WIDTH)
     _, expected = torch.autograd.functional.jvp(lambda x: stock(x)[0], x, tangent)
-    assert_close(func.jvp(lambda x: fused(x)[0], (x,), (tangent,))[1], expected)
+    with warns_of_forward_mode():
+        assert_close(func.jvp(lambda x: fused(x)[0], (x,), (tangent,))[1], expected)
     with forward_ad.dual_level():
         output = fused(forward_ad.make_dual(x, tangent))[0]
         assert_close(forward_ad.unpack_dual(output).tangent, expected)
@@ -230,7 +237,8 @@ def test_forward_mode_twice(kind):
     stock, fused = pair(kind)
     x = randn(2, 1, WIDTH)
     expected = torch.autograd.functional.hessian(lambda x: loss_of(stock(x)), x)
-    assert_close(func.jacfwd(func.jacfwd(lambda x: loss_of(fused(x))))(x), expected)
+    with warns_of_forward_mode():
+        assert_close(func.jacfwd(func.jacfwd(lambda x: loss_of(fused(x))))(x), expected)
 
 
 @every_kind

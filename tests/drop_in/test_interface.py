@@ -224,14 +224,15 @@ def test_without_a_kernel_the_layer_is_pytorchs_own(kind):
     stock, fused = pair(kind, torch.complex128, "cpu", num_layers=2, batch_first=True, bias=False)
     x = torch.randn(3, 6, WIDTH, dtype=torch.complex128) / 4
     packed = pack_padded_sequence(x, [2, 6, 4], True, enforce_sorted=False)
-    with mock.patch.object(torch._VF, kind, wraps=getattr(torch, kind)) as native:
+    with mock.patch.object(torch, kind, wraps=getattr(torch, kind)) as native:
         for given in (x, x[0], packed):
             actual, expected = fused(given), stock(given)
             assert_close((actual[0].data, actual[1]), (expected[0].data, expected[1]))
-        assert_close(fused(x, lengths=[2, 6, 4])[1], expected[1])  # by the reference
+        with pytest.warns(rnnfuse.EagerLoopWarning, match="complex128"):
+            assert_close(fused(x, lengths=[2, 6, 4])[1], expected[1])
         with pytest.raises(RuntimeError, match=r"hidden\[0\]"):  # which PyTorch would not notice
             fused(packed._replace(sorted_indices=None), tree_map(lambda h: h[:, :1], expected[1]))
-    assert native.call_count == 6
+    assert native.call_count == 3
     with rnnfuse.backend("cpu"), pytest.raises(rnnfuse.BackendUnavailable):
         fused(x)
 

@@ -107,8 +107,9 @@ def test_lswm_calls_a_map_that_is_not_plain(change):
     change(stock.cells[0])
     change(fused.cells[0])
     x, state = randn(6, 2, WIDTH), random_state("lswm", 2)
-    assert_close(outcome(fused, x, state), outcome(stock, x, state))
-    assert_close(fused.cells[0](x[0, 0]), [part[0] for part in stock(x[:1, 0])[1]])
+    with pytest.warns(rnnfuse.EagerLoopWarning, match="called at every step"):
+        assert_close(outcome(fused, x, state), outcome(stock, x, state))
+        assert_close(fused.cells[0](x[0, 0]), [part[0] for part in stock(x[:1, 0])[1]])
     with rnnfuse.backend("cpu"), pytest.raises(rnnfuse.BackendUnavailable, match="wrapped"):
         fused(x) if change is hook else fused.cells[0](x[0])  # a wrapped layer goes through scan
 
@@ -129,7 +130,8 @@ def test_lswm_calls_a_hooked_cell_with_every_option():
     call = {"lengths": [6, 0, 4], "resets": x[..., 0] > 0.5, "return_states": True}
     expected, seen = outcome(layer, x, **call), []
     layer.cells[1].register_forward_pre_hook(lambda _, args: seen.append(args))
-    assert_close(outcome(layer, x, **call), expected)
+    with pytest.warns(rnnfuse.EagerLoopWarning, match="cells.1 has a hook"):
+        assert_close(outcome(layer, x, **call), expected)
     assert len(seen) == 6
 
 

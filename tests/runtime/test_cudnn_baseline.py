@@ -24,7 +24,7 @@ from rnnfuse.backends.gpu.worker import WorkerError
 from rnnfuse.torch_private import tree_leaves
 from tests.planted import Bench, Planted, cudnn_on_the_cpu, is_tuning, line
 
-pytestmark = pytest.mark.filterwarnings("error::rnnfuse.backends.selection.EagerLoopWarning")
+pytestmark = pytest.mark.filterwarnings("error::rnnfuse.EagerLoopWarning")
 
 FAST, SLOW = line(1, 1), line(3, 3)  # the baseline takes 2
 

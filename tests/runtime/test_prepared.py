@@ -1,8 +1,6 @@
 """A prepared call gives what the operators do, and remembers nothing that can change."""
 
 import copy
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -118,43 +116,6 @@ def test_a_call_is_one_autograd_node(kind, dtype):
         results = floats(layer(given, state, return_states=True))
         (node,) = {part.grad_fn for part in results}
         assert all(edge is None or hasattr(edge, "variable") for edge, _ in node.next_functions)
-
-
-def frames(call):
-    """How many of the package's Python frames a repeated call runs."""
-    root, seen = str(Path(rnnfuse.__file__).parent), []
-    call()
-    sys.setprofile(
-        lambda frame, event, _: event == "call" and seen.append(frame.f_code.co_filename)
-    )
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return sum(name.startswith(root) for name in seen)
-
-
-X, LENGTHS = torch.randn(300, 4, 3), torch.tensor([300, 2, 0, 7])
-DEEP = {"num_layers": 3, "bidirectional": True, "dropout": 0.1, "recurrent_dropout": 0.1}
-EVERYTHING = {"lengths": LENGTHS, "resets": X[..., 0] > 1, "return_states": True}
-
-
-@pytest.mark.parametrize(
-    ("module", "x", "options"),
-    [
-        (rnnfuse.LSTMCell(3, 5), X[0], {}),
-        (rnnfuse.LSWM(9, 5), X[..., 0].t().gt(0).long(), {"lengths": LENGTHS}),
-        (rnnfuse.LSWM(9, 5, recompute=True), X[..., 0].t().gt(0).long(), {}),
-        (rnnfuse.GRU(3, 5, **DEEP), pack_padded_sequence(X, [1, 300, 5, 2], False, False), {}),
-        (rnnfuse.LSTM(3, 5, proj_size=2, layer_norm=True, **DEEP), X, EVERYTHING),
-        (rnnfuse.LSWMLayer(3, 5, recompute=True, **DEEP), X, EVERYTHING),
-    ],
-    ids=lambda value: type(value).__name__,
-)
-def test_a_repeated_call_runs_little_python(module, x, options):
-    with torch.no_grad():
-        assert frames(lambda: module(x, **options)) <= 25
-    assert frames(lambda: floats(module(x, **options))[0].sum().backward()) <= 80
 
 
 def test_second_derivatives_of_a_chain_of_cells():

@@ -16,8 +16,8 @@ from rnnfuse.runtime.autograd.higher import Tensors
 from rnnfuse.torch_private import bare_apply, is_plain_mode, will_be_used, write_count
 
 
-class Call(Protocol):
-    """`rnnfuse/runtime/prepared.py` has the one there is. `layout` is its business alone."""
+class Differentiable(Protocol):
+    """A `PreparedCall`, or a generated cell of `scan`. The node only hands `layout` back."""
 
     backend: str
     sequences: int  # how many of its results have a row for each step
@@ -38,7 +38,7 @@ class rnnfuse_call(torch.autograd.Function):
     """Its name is that of its events in a profile."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, layout: Any, *tensors: Any) -> Tensors:
+    def forward(ctx: Any, call: Differentiable, layout: Any, *tensors: Any) -> Tensors:
         saved: list[Any] = []
         results = call.forward(layout, tensors, saved)
         everything = *tensors, *saved
@@ -102,7 +102,7 @@ class rnnfuse_quantised_call(torch.autograd.Function):
     """Keeps nothing. It is in the graph so that training fails, and does not skip the layer."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, layout: Any, *tensors: Any) -> Tensors:
+    def forward(ctx: Any, call: Differentiable, layout: Any, *tensors: Any) -> Tensors:
         return call.forward(layout, tensors, None)
 
     @staticmethod

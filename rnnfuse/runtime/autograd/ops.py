@@ -18,14 +18,13 @@ from rnnfuse.layer import (
     Backend,
     BackendUnavailable,
     Layer,
-    LayerSpec,
     Needs,
     NoKernelYet,
     Results,
     loop,
 )
 from rnnfuse.layer.tensors import PLAIN_TYPES
-from rnnfuse.runtime import checks
+from rnnfuse.runtime import checks, reporting, routing
 from rnnfuse.runtime.autograd import higher
 from rnnfuse.runtime.autograd.signature import SCHEMA, Signature
 
@@ -58,7 +57,9 @@ def _forward(tensors: Sequence[Tensor], *fields: Any) -> list[Tensor]:
         except BackendUnavailable as reason:
             if signature.save and isinstance(reason, NoKernelYet):
                 raise  # backward might find a kernel, which would read an empty tape
-            selection.drop_to_loop(str(reason), layer.x)
+            modes = routing.Modes(forced=selection.current.forced)
+            route = routing.fall_back_to_loop(str(reason), layer.batch, modes, widened=True)
+            reporting.report(layer.cell.name, route, layer.x)
             parts = _flat(loop.run_widened, signature, *tensors)
             tape = _empty_tape(signature, layer)
             return [part.clone(memory_format=torch.contiguous_format) for part in parts] + tape
@@ -119,19 +120,13 @@ def _flat(run: _Run, signature: Signature, *tensors: Tensor) -> tuple[Tensor, ..
     return *sequences, *final
 
 
-def _runs_on_stock(signature: Signature, layer: Layer) -> bool:
-    """On a GPU, a layer that cuDNN can take is cuDNN's, unless a backend is forced.
+def _backend_name(signature: Signature, layer: Layer) -> str:
+    return signature.backend if signature.save else selection.choose(layer.x)
 
-    The rule is fixed, and uses no timing, so that both passes get the same answer.
-    """
-    name = signature.backend if signature.save else selection.choose(layer.x)
-    if name != selection.GPU:
-        no_kernel = name == selection.REFERENCE and not selection.current.forced
-        return name == selection.STOCK or (no_kernel and stock.can_run([LayerSpec.of(layer)]))
-    if signature.recompute or not stock.can_run([LayerSpec.of(layer)]):
-        return False
-    gates = layer.directions * layer.cell.inputs * layer.hidden
-    return layer.batch.steps <= stock.most_steps(layer.batch.size, layer.x.shape[1], gates)
+
+def _runs_on_stock(signature: Signature, layer: Layer) -> bool:
+    backend = _backend_name(signature, layer)
+    return routing.operator_runs_on_stock(layer, backend, signature.recompute)
 
 
 def _plain(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -140,7 +135,7 @@ def _plain(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _backend(signature: Signature, layer: Layer, save: bool) -> Backend:
-    name = signature.backend if signature.save else selection.choose(layer.x)
+    name = _backend_name(signature, layer)
     if name == selection.REFERENCE:
         raise BackendUnavailable(selection.why_no_kernel(layer.x))
     return selection.get(name, signature.recompute and save)

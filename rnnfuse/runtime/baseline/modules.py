@@ -10,90 +10,90 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnfuse.backends import selection, stock
 from rnnfuse.layer import Batch
 from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.runtime import composed, precision
-from rnnfuse.runtime import spec as call_spec
 from rnnfuse.runtime.autograd import node, transformable
 from rnnfuse.runtime.baseline.workload import Comparisons, Inputs, StockWorkload
 from rnnfuse.runtime.prepared import PreparedCall
-from rnnfuse.runtime.spec import BatchLayout, CallSpec, converted
-from rnnfuse.torch_private import any_requires_grad, is_cudnn_enabled
+from rnnfuse.runtime.spec import BatchLayout, Call, CallSpec, CheckedCall, check, converted
+from rnnfuse.torch_private import is_cudnn_enabled
 
 Tensors = tuple[Tensor, ...]
 
 
 def baseline_of(call: PreparedCall, steps: int) -> "Baseline | None":
     """`None` unless the call is on a GPU, is not forced, and is one that `torch.nn` has."""
-    if call.backend != selection.GPU or not call.form.options.is_stock:
+    if call.backend != selection.GPU or not call.spec.options.is_stock:
         return None
-    return Baseline(call, steps) if stock.can_run(list(call.specs.values())) else None
+    return Baseline(call, steps) if stock.can_run(call.layer_specs) else None
 
 
 class Baseline:
     def __init__(self, call: PreparedCall, first_steps: int) -> None:
-        self._call, self._form, self._specs = call, call.form, list(call.specs.values())
-        options, workload = call.form.options, _workload_of(call)
-        self._first = call.form.first_parameter
-        self._batched = len(call.form.leading) == (1 if workload.is_cell else 2)
+        self._call, self._spec, self._layer_specs = call, call.spec, call.layer_specs
+        options, workload = call.spec.options, _workload_of(call)
+        self._first_parameter = call.spec.first_parameter
+        self._batched = len(call.spec.leading) == (1 if workload.is_cell else 2)
         self._window = min(call.window, workload.most_steps)
         self._in_windows = not (options.bidirectional or options.dropout or workload.packed)
         most_inferred = 2**63 if self._in_windows else self._window
         self.comparisons = Comparisons(workload, most_inferred, first_steps)
         self.run = self._step if workload.is_cell else self._sequence
 
-    def run_if_faster(self, layout: BatchLayout | None, tensors: Sequence[Any]) -> Tensors | None:
-        """The call's results, or `None` if the kernels should compute them."""
-        layout = layout or self._call.locate(tensors[0])
-        requires_grad, steps = is_grad_enabled() and any_requires_grad(*tensors), layout.batch.steps
+    def is_faster(self, steps: int, requires_grad: bool) -> bool:
+        """Whether cuDNN keeps this call. It is counted, and autotuning runs if that is due."""
         too_long = steps > self.comparisons.most_steps[requires_grad]
-        if self.comparisons[requires_grad, is_cudnn_enabled()].prefers_kernels(steps, too_long):
-            return None
-        return self.run(layout, tensors, requires_grad)
+        comparison = self.comparisons[requires_grad, is_cudnn_enabled()]
+        return not comparison.prefers_kernels(steps, too_long)
 
     @cached_property
     def _stacks(self) -> list[stock.Stack]:
         """cuDNN would draw masks of its own and keep them secret, so dropout goes between calls."""
-        if self._form.options.dropout:
-            return [stock.Stack([spec]) for spec in self._specs]
-        return [stock.Stack(self._specs)]
+        if self._spec.options.dropout:
+            return [stock.Stack([layer]) for layer in self._layer_specs]
+        return [stock.Stack(self._layer_specs)]
 
     def _step(self, layout: BatchLayout, tensors: Sequence[Any], requires_grad: bool) -> Tensors:
         """PyTorch's cells have every derivative, and follow autocast."""
-        x, state, form = tensors[0], tensors[1 : self._first], self._form
+        x, state, spec = tensors[0], tensors[1 : self._first_parameter], self._spec
         if not state:
-            state = [x.new_zeros(*form.leading, form.widths[0])] * len(form.widths)
+            state = [x.new_zeros(*spec.leading, spec.widths[0])] * len(spec.widths)
         elif state[0].dtype != x.dtype or state[-1].dtype != x.dtype:
             state = converted(state, x.dtype, None)
-        parameters = tensors[self._first :]
+        parameters = tensors[self._first_parameter :]
         if self._batched:
-            return stock.step(form.cell, x, state, parameters)
-        final = stock.step(form.cell, x[None], [part[None] for part in state], parameters)
+            return stock.step(spec.cell, x, state, parameters)
+        final = stock.step(spec.cell, x[None], [part[None] for part in state], parameters)
         return tuple(part[0] for part in final)
 
     def _sequence(
         self, layout: BatchLayout, tensors: Sequence[Any], requires_grad: bool
     ) -> Tensors:
-        form, (batch, order, inverse), masks = self._form, layout, list[Tensor]()
-        x, state, parameters = tensors[0], tensors[1 : self._first], tensors[self._first :]
+        spec, (batch, order, inverse), masks = self._spec, layout, list[Tensor]()
+        x, state, parameters = (
+            tensors[0],
+            tensors[1 : self._first_parameter],
+            tensors[self._first_parameter :],
+        )
         if not self._batched:
             x, state = x.unsqueeze(1), [part.unsqueeze(1) for part in state]
-        x = x.transpose(0, 1) if form.transposed else x
+        x = x.transpose(0, 1) if spec.transposed else x
         state = state if order is None else [part.index_select(1, order) for part in state]
         if len(self._stacks) > 1:
             x, state = self._layer_by_layer(batch, x, state, parameters, requires_grad, masks)
         elif requires_grad or batch.steps <= self._window or not self._in_windows:
             x, state = self._stacks[0].run(batch, x, state, parameters, requires_grad)
         else:  # only the output is ever whole
-            given, x = x, x.new_empty(*x.shape[:-1], form.widths[0])
+            given, x = x, x.new_empty(*x.shape[:-1], spec.widths[0])
             for rows, written in zip(given.split(self._window), x.split(self._window), strict=True):
                 output, state = self._stacks[0].run(batch, rows, state, parameters, False)
                 written.copy_(output)
-        if form.transposed:
+        if spec.transposed:
             x = x.transpose(0, 1) if requires_grad else x.transpose_(0, 1)
         results = x, *converted(state, x.dtype, inverse)
         if not self._batched:
@@ -101,7 +101,7 @@ class Baseline:
         if not requires_grad:
             return results
         return node.around(
-            partial(_recompute, form, layout), masks, len(results), *results, *tensors
+            partial(_recompute, spec, layout), masks, len(results), *results, *tensors
         )
 
     def _layer_by_layer(
@@ -140,12 +140,11 @@ class _ModuleWorkload(StockWorkload):
         )
         cell, x, options = self.cell, inputs.x, STEP if self.is_cell else options
         input = x if inputs.batch_sizes is None else PackedSequence(x, inputs.batch_sizes)
-        layout = call_spec.locate(cell, options, input, None, None)
-        tensors = [x, *inputs.state, *cell.arrange(inputs.weights, self.bias)]
-        checked = call_spec.check(
-            cell, options, layout.batch, tensors, 1 + cell.states, False, self.autocast
-        )
-        call = PreparedCall(checked, layout.batch, tensors, selection.GPU, needs_copy=False)
+        parameters = cell.arrange(inputs.weights, self.bias)
+        with torch.autocast(self.device.type, self.autocast, self.autocast is not None):
+            checked = check(Call(cell, options, input, inputs.state, parameters))
+        _, layout, tensors = checked
+        call = PreparedCall(checked, selection.GPU)
         run: Callable[[], Tensors]
         if not on_kernels:
             run = partial(Baseline(call, layout.batch.steps).run, layout, tensors, self.training)
@@ -157,32 +156,32 @@ class _ModuleWorkload(StockWorkload):
 
 
 def _workload_of(call: PreparedCall) -> _ModuleWorkload:
-    spec, options = next(iter(call.specs.values())), call.form.options
-    is_cell = options.returns == "step"
+    first, options = call.layer_specs[0], call.spec.options
+    is_cell = options.is_step
     return _ModuleWorkload(
-        cell=spec.cell,
-        device=spec.device,
-        dtype=spec.dtype,
-        weight_dtype=spec.parameter_dtype,
-        autocast=None if spec.dtype == spec.parameter_dtype else spec.dtype,
-        input_size=spec.input_size,
-        hidden=spec.hidden,
-        output_width=spec.output_width,
-        size=spec.size,
-        layers=call.form.layers,
+        cell=first.cell,
+        device=first.device,
+        dtype=first.dtype,
+        weight_dtype=first.parameter_dtype,
+        autocast=None if first.dtype == first.parameter_dtype else first.dtype,
+        input_size=first.input_size,
+        hidden=first.hidden,
+        output_width=first.output_width,
+        size=first.size,
+        layers=call.spec.layers,
         bidirectional=options.bidirectional,
-        bias=all(spec.present),
-        batch_first=call.form.transposed,
-        packed=spec.ragged == "packed",
+        bias=all(first.present),
+        batch_first=call.spec.transposed,
+        packed=first.ragged == "packed",
         is_cell=is_cell,
         dropout=options.dropout,
         window=call.window,
-        tf32=spec.device.type == "cuda" and precision.allows_tf32(not is_cell),
+        tf32=first.device.type == "cuda" and precision.allows_tf32(not is_cell),
     )
 
 
 def _recompute(
-    form: CallSpec, layout: BatchLayout, masks: Sequence[Tensor], *tensors: Any
+    spec: CallSpec, layout: BatchLayout, masks: Sequence[Tensor], *tensors: Any
 ) -> Tensors:
     in_operators = partial(transformable.run_layer, backend=selection.STOCK)
-    return composed.run(form, layout, tensors, in_operators, None, masks)
+    return composed.run(CheckedCall(spec, layout, list(tensors)), in_operators, masks=masks)

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from rnnfuse.backends import stock
 from rnnfuse.backends.gpu.hardware import has_cudnn_rnn
-from rnnfuse.backends.selection import current
 from rnnfuse.cells import Cell
 from rnnfuse.layer import KERNEL_DTYPES
 from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.layer.tensors import describe
 from rnnfuse.layer.values import autocast_dtype
-from rnnfuse.runtime import checks, detour, precision
+from rnnfuse.runtime import checks, precision, reporting, routing
 from rnnfuse.runtime.baseline.workload import Comparisons, Inputs, StockWorkload
+from rnnfuse.runtime.spec import Call
 from rnnfuse.torch_private import (
     any_requires_grad,
     is_any_autocast_enabled,
@@ -25,7 +25,8 @@ from rnnfuse.torch_private import (
     own_implementation,
 )
 
-# Ours for an operator, from `rnnfuse/operators.py`. With `compare=False` it runs the kernels.
+# Ours for an operator, from `rnnfuse/operators.py`. It takes a cell, and then the
+# operator's arguments.
 Implementation = Callable[..., Any]
 
 _MOST_SIGNATURES = 512
@@ -38,23 +39,22 @@ def goes_to_cudnn(x: Tensor) -> bool:
     return x.is_cuda and is_cudnn_enabled() and has_cudnn_rnn(x.device, x.dtype)
 
 
-def kernels_win(
-    ours: Implementation,
-    cell: Cell,
-    options: CallOptions,
-    x: Tensor,
-    batch_sizes: Tensor | None,
-    state: Sequence[Tensor],
-    parameters: Sequence[Any],
-) -> bool:
+def kernels_win(ours: Implementation, call: Call, x: Tensor) -> bool:
     """Counts the call, and tunes if that is due. This process launches nothing."""
+    cell, options, state, parameters = call.cell, call.options, call.state or (), call.parameters
     is_cell, tensors = options is STEP, [x, *state, *parameters]
     time = -1 if is_cell else int(options.batch_first)
-    steps = 1 if is_cell else x.shape[time] if batch_sizes is None else len(batch_sizes)
+    steps = (
+        1
+        if is_cell
+        else x.shape[time]
+        if isinstance(call.input, Tensor)
+        else len(call.input.batch_sizes)
+    )
     autocast = autocast_dtype(x) if is_any_autocast_enabled() else None
     tf32, cudnn = precision.allows_tf32(not is_cell), is_cudnn_enabled()
     if (tensor_key := describe(tensors, time)) is None:
-        detour.decline(cell, "a tensor is not a plain one")
+        reporting.report(cell.name, routing.fall_back_to_stock("a tensor is not a plain one"), x)
         return False
     key = cell, options, tensor_key, autocast, tf32, cudnn
     try:
@@ -66,13 +66,13 @@ def kernels_win(
         comparisons = None
         if workload is not None:
             comparisons = Comparisons(workload, workload.most_steps, steps)
-            detour.log.debug("%s", comparisons)
+            reporting.log.debug("%s", comparisons)
         _comparisons[key] = comparisons
     if comparisons is None:
-        detour.decline(cell, "no kernel takes such a call")
+        reporting.report(cell.name, routing.fall_back_to_stock("no kernel takes such a call"), x)
         return False
-    if current.stand_in is not None:  # `explain`, which goes on to name the kernels
-        current.stand_in.note(f"{cell.name}, the whole call: {comparisons.explain(steps)}")
+    if reporting.current.dry_run is not None:  # `explain`, which goes on to name the kernels
+        reporting.note(f"{cell.name}, the whole call: {comparisons.explain(steps)}")
         return True
     requires_grad = torch.is_grad_enabled() and any_requires_grad(*tensors)
     too_long = steps > comparisons.most_steps[requires_grad]
@@ -93,22 +93,18 @@ class _OperatorWorkload(StockWorkload):
         x, batch_sizes, state, weights = inputs
         name, is_bare = str(self.cell.stock), self.cell.states == 1
         hx = state[0] if is_bare else state
-        if self.is_cell:
-            operator = getattr(torch.ops.aten, f"{name}_cell").default
-            step = partial(self.ours, self.cell, compare=False)
-            run = partial(step if on_kernels else own_implementation(operator), x, hx, *weights)
-            return run if is_bare else lambda: run()[0]
         training = self.training or self.dropout > 0
-        rest = hx, weights, self.bias, self.layers, self.dropout, training, self.bidirectional
-        overloads = getattr(torch.ops.aten, name)
-        if on_kernels:
-            arguments = x, batch_sizes, *rest, self.batch_first
-            run = partial(self.ours, self.cell, *arguments, compare=False)
+        stack = hx, weights, self.bias, self.layers, self.dropout, training, self.bidirectional
+        arguments: tuple[object, ...]
+        if self.is_cell:
+            operator, arguments = getattr(torch.ops.aten, f"{name}_cell").default, (hx, *weights)
         elif batch_sizes is None:
-            run = partial(own_implementation(overloads.input), x, *rest, self.batch_first)
+            operator, arguments = getattr(torch.ops.aten, name).input, (*stack, self.batch_first)
         else:
-            run = partial(own_implementation(overloads.data), x, batch_sizes, *rest)
-        return lambda: run()[0]
+            operator, arguments = getattr(torch.ops.aten, name).data, (batch_sizes, *stack)
+        function = partial(self.ours, self.cell) if on_kernels else own_implementation(operator)
+        run = partial(function, x, *arguments)
+        return run if self.is_cell and is_bare else lambda: run()[0]
 
 
 def _workload_of(

@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 
 from rnnfuse import torch_private
 from rnnfuse.backends import selection
+from rnnfuse.runtime import reporting
 from rnnfuse.scan.arguments import Arguments, Nest
 from rnnfuse.scan.loop import Step
 from rnnfuse.scan.unfusable import Origin, Transient, Unfusable
@@ -161,14 +162,13 @@ class Frame:
 
 def _call(function: Callable[..., Any], step: Step, examples: Examples) -> tuple[Found | None, Any]:
     # rnnfuse's own cells are captured as the PyTorch operators that define them.
-    current = selection.current
-    settings = current.forced, current.stand_in
-    current.forced, current.stand_in = selection.REFERENCE, None
+    settings = selection.current.forced, reporting.current.dry_run
+    selection.current.forced, reporting.current.dry_run = selection.REFERENCE, None
     try:
         result = function(step, *examples.nests)
         return _thread.found, result
     finally:
-        current.forced, current.stand_in = settings
+        selection.current.forced, reporting.current.dry_run = settings
         _thread.found = None
 
 

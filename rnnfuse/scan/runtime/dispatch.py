@@ -14,6 +14,7 @@ from torch import Tensor
 from rnnfuse.backends import selection
 from rnnfuse.layer import BackendUnavailable
 from rnnfuse.layer.tensors import describe, is_plain
+from rnnfuse.runtime import reporting
 from rnnfuse.runtime.precision import allows_tf32
 from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments
@@ -66,11 +67,10 @@ def run(
     step: Step, given: Arguments, recompute: bool, context: str = "", is_rest: bool = False
 ) -> Scanned:
     """`context` says why a layer has come to use `scan`, for a warning."""
-    current = selection.current
     if given.steps == 0:
         return build.without_steps(step, given)
-    is_short = given.steps < FEWEST_STEPS and not (current.forced or current.stand_in)
-    if is_short or current.forced == selection.REFERENCE:
+    if reason := why_not_look_up(given.steps):
+        reporting.note(f"scan: the plain loop ({reason})")
         return loop.run(step, given)
     try:
         lookup = look_up(step, given)
@@ -79,10 +79,19 @@ def run(
     except Unfusable as error:
         refusal = error.without_frames()
     else:
+        reporting.note("scan: the plain loop (the call is too small to gain)")
         return loop.run(step, given)
     if isinstance(refusal, FirstStepDiffers) and given.steps > 1 and not is_rest:
         return _run_first_step_apart(step, given, recompute, context)
     return fallback.run(step, given, refusal, context)
+
+
+def why_not_look_up(steps: int) -> str | None:
+    """Why a call runs as the plain loop whatever its step is."""
+    forced = selection.current.forced
+    if forced == selection.REFERENCE:
+        return "the reference backend is forced"
+    return "the call is too short to gain" if steps < FEWEST_STEPS and not forced else None
 
 
 def look_up(
@@ -145,7 +154,7 @@ def _choose(step: Step, given: Arguments, lookup: Lookup, recompute: bool) -> _C
         recompute=recompute,
         allows_tf32=on_gpu and given.device.type == "cuda" and allows_tf32(False),
     )
-    if not (program.is_checked or selection.current.stand_in):
+    if not (program.is_checked or reporting.current.dry_run):
         with fallback.attempting(step, given):
             build.check(program, found, given, settings)
     return _Choice(program, found, externals, settings)
@@ -204,14 +213,14 @@ def _gains(program: Program, given: Arguments, batch: int, training: bool) -> bo
         raise Unfusable("a fused kernel would be slower than the loop at these sizes", remedy)
     if ours.memory(given.steps) > 2 * loops.memory(given.steps) + _SPARE_BYTES:
         raise Unfusable("a fused kernel would take far more memory than the loop", remedy)
-    return ours.time(given.steps) <= loops.time(given.steps) or bool(selection.current.stand_in)
+    return ours.time(given.steps) <= loops.time(given.steps)
 
 
 def _run_program(choice: _Choice, given: Arguments) -> Scanned:
     program, found, externals, settings = choice
     ys = found.captured.ys
-    if stand_in := selection.current.stand_in:
-        stand_in.note(explained(program, given, settings))
+    if reporting.current.dry_run is not None:
+        reporting.note(explained(program, given, settings))
         graph = program.graph
         shapes = [[given.steps, *graph.shape_at(y, settings.batch)] for y in graph.outputs]
         pairs = zip(shapes, graph.outputs, strict=True)

@@ -1,13 +1,11 @@
 """Runs a refused step as the plain loop, says so, and remembers refusals that have no guards."""
 
-import sys
 import threading
-import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -15,11 +13,12 @@ from torch import nn
 
 from rnnfuse.backends import selection
 from rnnfuse.layer import BackendUnavailable
+from rnnfuse.runtime import reporting
 from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.loop import Scanned, Step
-from rnnfuse.scan.unfusable import LIBRARIES, REPORT_IT, Transient, Unfusable, ValueDependent
+from rnnfuse.scan.unfusable import REPORT_IT, Transient, Unfusable, ValueDependent
 from rnnfuse.torch_private import has_saved_tensor_hooks
 
 _MOST_REMEMBERED = 256
@@ -49,32 +48,21 @@ def run(step: Step, given: Arguments, refusal: Unfusable, context: str) -> Scann
             loop.run(step, given)  # for its own error
         selection.refuse_forced(context + refusal.message(origin, "so this step cannot be fused"))
     message = context + refusal.message(origin, "so this step runs as a Python loop")
-    if stand_in := selection.current.stand_in:
-        stand_in.note(f"scan: the plain loop ({message})")
+    reporting.note(f"scan: the plain loop ({message})")
     try:
         scanned = loop.run(step, given)
     except BaseException:
         _remembered.pop(identity_of(step), None)  # its arguments may have been at fault
         raise
-    if not stand_in and given.device.type != "meta":
-        warn(message)
+    if given.device.type != "meta":
+        reporting.warn(message)
     return scanned
-
-
-def warn(message: str) -> None:
-    """At the user's own call. Python's warning filters decide whether a repeat is shown."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, selection.EagerLoopWarning, stacklevel=level)
 
 
 def report_transform() -> None:
     message = "`scan` is under a transform or a dispatch mode, so it runs as a Python loop."
     selection.refuse_forced(message)
-    if not (torch.compiler.is_compiling() or selection.current.forced):
-        warn(message)
+    reporting.warn(message)
 
 
 def refuse_in_graph_capture(given: Arguments, reason: str, remedy: str = "") -> None:
