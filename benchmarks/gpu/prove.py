@@ -26,6 +26,7 @@ from typing import Any
 import first_runs
 import front_ends
 import headline
+import scan_nests
 import sweep
 import torch
 import weight_gradients
@@ -125,6 +126,9 @@ def enable(proof: Proof) -> None:
 
 def scan(proof: Proof) -> None:
     _measure(proof, "scan", front_ends.measure_scanned, front_ends.SCANNED, 30)
+    tasks = {name: partial(scan_nests.compare, name) for name in scan_nests.STEPS}
+    for name, found in proof.run("scan nests", tasks, 60, start_within=45).items():
+        print(f"{name}: {found}")
 
 
 def gradients(proof: Proof) -> None:

@@ -63,6 +63,7 @@ def test_a_rehearsal_of_every_other_stage(prove, tmp_path):
     assert names_of(rows) == expected
     assert table.count("not timed") == len(expected)
     assert all(len(names_of(found[stage])) == 2 for stage in ("enable", "scan", "calls"))
+    assert "triton/nests" in found["scan nests"][0]["kernel"]
     assert len(found["capture"]) == 9
     for tier in ("cuda/block", "cuda/cluster", "cuda/grid", "cuda/step"):
         assert tier in found["sanitize"][0]
