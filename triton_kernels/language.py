@@ -27,6 +27,7 @@ max_over = primitives.max_over
 sum_over = primitives.sum_over
 once = primitives.once
 precise_tanh = primitives.precise_tanh
+trip_count = primitives.trip_count
 
 DeviceFunction = Callable[..., Any]
 

@@ -19,6 +19,7 @@ from rnnfuse.triton_kernels.language import (
     max_over,
     precise_tanh,
     sum_over,
+    trip_count,
 )
 
 
@@ -103,5 +104,5 @@ def report(failed: tl.tensor, is_bad: tl.tensor) -> None:
 @cache
 def kernels(source: str) -> dict[str, Any]:
     """What the source defines, by name. It can call all that this file has."""
-    names = {"triton": triton, "library": library, "tanh": precise_tanh}
+    names = {"triton": triton, "library": library, "tanh": precise_tanh, "trip_count": trip_count}
     return definitions(source, globals() | names)

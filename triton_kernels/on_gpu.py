@@ -58,6 +58,11 @@ def prefetch_to_l2(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def trip_count(x: tl.tensor) -> tl.tensor:
+    return x
+
+
+@triton.jit
 def largest(x: tl.tensor) -> tl.tensor:
     return tl.max(x)
 

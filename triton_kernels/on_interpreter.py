@@ -78,6 +78,11 @@ def prefetch_to_l2(pointers: tl.tensor) -> None:
     tl.load(pointers)
 
 
+def trip_count(x: tl.tensor) -> int:
+    """For `range`, which Triton 3.6 cannot give a tensor under a recent NumPy."""
+    return int(x.handle.data.item())
+
+
 def largest(x: tl.tensor) -> tl.tensor:
     return tl.tensor(TensorHandle(x.handle.data.max().reshape(1), x.dtype), x.dtype)
 

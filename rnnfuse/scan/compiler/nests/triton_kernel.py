@@ -181,7 +181,7 @@ class _Printer(PassPrinter):
         return [f"step = tl.cast({step}, tl.int64)", f"t = {time}"]
 
     def _each_step(self, body: Lines) -> Lines:
-        return indented("for done in range(steps)", [*self._time("done"), *body])
+        return indented("for done in range(trip_count(steps))", [*self._time("done"), *body])
 
     def _each_segment_back(self, body: Lines) -> Lines:
         bounds = [
@@ -189,13 +189,13 @@ class _Printer(PassPrinter):
             f"first = segment * {self.interval}",
             f"length = tl.minimum(steps - first, {self.interval})",
         ]
-        return indented("for segments_done in range(segments)", bounds + body)
+        return indented("for segments_done in range(trip_count(segments))", bounds + body)
 
     def _each_step_back(self, body: Lines) -> Lines:
         if self.interval == 1:
             return [*self._time("first"), *body]
         time = self._time("first + length - 1 - done")
-        return indented("for done in range(length)", [*time, *body])
+        return indented("for done in range(trip_count(length))", [*time, *body])
 
     def _recompute_segment(self, advance: Lines, history: str) -> Lines:
         def keeping(number: str) -> Lines:
@@ -203,7 +203,10 @@ class _Printer(PassPrinter):
             return self._moving_states(address, saves=True, is_exchanged=True)
 
         body = [*self._time("first + advanced"), *keeping("step - first"), *advance]
-        return [*indented("for advanced in range(length - 1)", body), *keeping("length - 1")]
+        return [
+            *indented("for advanced in range(trip_count(length - 1))", body),
+            *keeping("length - 1"),
+        ]
 
     def _restore_step(self, history: str) -> Lines:
         return self._moving_states(f"{history} + (step - first) * {self.state_bytes}", saves=False)
