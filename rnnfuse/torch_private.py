@@ -1,17 +1,19 @@
 """Every use of a private PyTorch API, so that a new release has one file to be tried against.
 
-What only an exporter needs is looked up when it is called: losing it cannot break the import.
+The import needs only `pytree` and the four names under "Modes" that correct results depend on.
+What buys speed has a public substitute (`_find`). What serves one feature is looked up when that
+feature is used, or raises then (`_for_feature`).
 """
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache, partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from itertools import accumulate
 from operator import attrgetter, mul
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,21 +25,45 @@ __all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+
+def _find(path: str, substitute: Any) -> Any:
+    """The attribute of `torch` at this dotted path, or `substitute` if it has gone."""
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return substitute
+
+
+def _for_feature(path: str, feature: str) -> Any:
+    def missing(*args: object, **kwargs: object) -> NoReturn:
+        raise RuntimeError(f"rnnfuse needs torch.{path} for {feature}, and this PyTorch lacks it")
+
+    return _find(path, missing)
+
+
 # Modes.
 
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_under_torch_func = torch._C._are_functorch_transforms_active
 without_autocast = torch._C._DisableAutocast
-without_torch_func = torch._C._DisableFuncTorch
-is_profiling = torch._C._autograd._profiler_enabled
-profiler_event = torch._C._profiler._RecordFunctionFast
-_is_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-# These have public names, which go through Python.
-is_deterministic = torch._C._get_deterministic_algorithms
-cudnn_is_deterministic = torch._C._get_cudnn_deterministic
-is_cudnn_enabled = torch._C._get_cudnn_enabled
+is_zero_tensor = Tensor._is_zerotensor
+
+without_torch_func = _for_feature("_C._DisableFuncTorch", "packed input")
+saved_tensor_hooks = _for_feature("_C._autograd._top_saved_tensors_default_hooks", "autotuning")
+
+# These two only let a call skip work, so the answer can always be yes.
+is_any_autocast_enabled = _find("_C._is_any_autocast_enabled", lambda: True)
+is_profiling = _find("_C._autograd._profiler_enabled", lambda: True)
+# The public names of these go through Python.
+profiler_event = _find("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
+_is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+is_deterministic = _find(
+    "_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
+cudnn_is_deterministic = _find(
+    "_C._get_cudnn_deterministic", lambda: torch.backends.cudnn.deterministic
+)
+is_cudnn_enabled = _find("_C._get_cudnn_enabled", lambda: torch.backends.cudnn.enabled)
 
 
 def is_tracing() -> bool:
@@ -101,7 +127,17 @@ def is_compiling_in_process() -> bool:
     return torch.compiler.is_dynamo_compiling() and not is_exporting()
 
 
-outside_graph = torch._disable_dynamo  # `torch.compiler.disable`, which imports Dynamo when called
+def _disabled_when_called(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.disable` would import Dynamo at once, which takes seconds."""
+
+    @wraps(function)
+    def disabled(*args: Any, **kwargs: Any) -> Any:
+        return torch.compiler.disable(function)(*args, **kwargs)
+
+    return disabled
+
+
+outside_graph = _find("_disable_dynamo", _disabled_when_called)
 
 
 def will_be_used(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
@@ -157,9 +193,12 @@ def unregister(library: torch.library.Library) -> None:
 
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable` for this function and all that it calls, at no cost to a call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return outside_graph(function)
     return function
 
 
@@ -176,7 +215,8 @@ def decompose_for_export(operator: Any, decomposition: Callable[..., Any]) -> No
                 table.pop(operator, None)
         return NotImplemented
 
-    operator.py_impl(_COMPOSITE)(composite)
+    if hasattr(operator, "py_impl"):  # or else an exported program keeps the operator
+        operator.py_impl(_COMPOSITE)(composite)
 
 
 @constant_result
@@ -461,14 +501,28 @@ def decomposition(operator: Any) -> Callable[..., Any] | None:
 
 # Tensors.
 
-any_requires_grad = torch._C._any_requires_grad
-is_zero_tensor = Tensor._is_zerotensor
-assert_on_device = torch._assert_async
-assume = torch._check
-add_to_each = torch._foreach_add_
-copy_to_each = torch._foreach_copy_
+
+def _any_requires_grad(*values: object) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def _each(method: Callable[[Tensor, Tensor], Tensor], targets: Any, sources: Any) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        method(target, source)
+
+
+def _alias(flat: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    return flat.as_strided(shape, strides, flat.storage_offset() + offset).data
+
+
+any_requires_grad = _find("_C._any_requires_grad", _any_requires_grad)
+add_to_each = _find("_foreach_add_", partial(_each, Tensor.add_))
+copy_to_each = _find("_foreach_copy_", partial(_each, Tensor.copy_))
 # `as_strided`, in a third of the time, and to autograd not a view.
-alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+alias = _find("_C._dynamo.guards._reinterpret_tensor", _alias)
+_empty_on_cpu = _find("_C._dynamo.guards._empty_strided_cpu", None)
+assert_on_device = _for_feature("_assert_async", "lengths or token ids on a GPU")
+assume = _for_feature("_check", "compiling a layer with packed input")
 
 
 def can_read_values(tensor: Tensor) -> bool:
@@ -481,20 +535,19 @@ def allocator(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
     """Makes contiguous tensors. On the CPU it is Inductor's, a third of `torch.empty`'s time."""
-    if device.type != "cpu":
+    if device.type != "cpu" or _empty_on_cpu is None:
         return partial(torch.empty(0, dtype=dtype, device=device).new_empty, *shape)
     strides = tuple(accumulate(reversed(shape[1:]), mul, initial=1))[::-1]
-    guards: Any = torch._C._dynamo.guards
-    return partial(guards._empty_strided_cpu, tuple(shape), strides, dtype)
+    return partial(_empty_on_cpu, tuple(shape), strides, dtype)
 
 
 def intercepts(tensor: Tensor, functions_too: bool) -> bool:
     """Whether its class redefines operators. A compiler's own stand-ins do not count."""
-    kind: Any = type(tensor)
-    if kind in (Tensor, nn.Parameter) or kind.__module__.startswith("torch._subclasses"):
+    cls: Any = type(tensor)
+    if cls in (Tensor, nn.Parameter) or cls.__module__.startswith("torch._subclasses"):
         return False
-    own = {name for base in kind.__mro__[: -len(Tensor.__mro__)] for name in vars(base)}
-    plain_function = kind.__torch_function__ is nn.Parameter.__torch_function__
+    own = {name for base in cls.__mro__[: -len(Tensor.__mro__)] for name in vars(base)}
+    plain_function = cls.__torch_function__ is nn.Parameter.__torch_function__
     redefines = functions_too and "__torch_function__" in own and not plain_function
     return redefines or "__torch_dispatch__" in own
 
@@ -517,8 +570,8 @@ def keep_gpu_busy(cycles: int) -> None:
 
 
 # What `torch.lstm` and its kin call. Unlike them, it takes the flat buffer apart from the weights.
-cudnn_rnn = torch._cudnn_rnn
-cudnn_flatten = torch._cudnn_rnn_flatten_weight
+cudnn_rnn = _for_feature("_cudnn_rnn", "its own modules on cuDNN")
+cudnn_flatten = _for_feature("_cudnn_rnn_flatten_weight", "its own modules on cuDNN")
 write_count = attrgetter("_version")
 
 
@@ -596,22 +649,22 @@ def registered(module: nn.Module, name: str) -> Any:
 
 
 def read_linears(
-    owners: Iterable[Any], owner_kind: Any, names: Sequence[str], weight_hooks: tuple[type, ...]
+    owners: Iterable[Any], owner_type: Any, names: Sequence[str], weight_hooks: tuple[type, ...]
 ) -> list[Any] | tuple[nn.Module, str]:
     """The weight and bias of each owner's named `nn.Linear`s, or `None`s for one that it lacks.
 
-    If calling one, or an owner that should be of `owner_kind`, would do more than these show,
+    If calling one, or an owner that should be of `owner_type`, would do more than these show,
     returns that module and what sets it apart. Pre-hooks of the given types are run.
     """
     found: list[Any] = []
     linear, parameter = nn.Linear, nn.Parameter
     for owner in owners:
-        for name in names if owner_kind is None else ("", *names):
-            module, kind = (owner._modules.get(name), linear) if name else (owner, owner_kind)
+        for name in names if owner_type is None else ("", *names):
+            module, expected = (owner._modules.get(name), linear) if name else (owner, owner_type)
             if module is None:
                 found += None, None
                 continue
-            if type(module).forward is not kind.forward or "forward" in module.__dict__:
+            if type(module).forward is not expected.forward or "forward" in module.__dict__:
                 return module, f"is a {type(module).__name__} with a forward of its own"
             if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
                 return module, "has a hook"
@@ -726,7 +779,7 @@ def allowing_stock_layers() -> AbstractContextManager[Any]:
 
 
 def scan_function() -> Callable[..., Any]:
-    from torch._higher_order_ops.scan import scan  # Dynamo can trace this kind of import
+    from torch._higher_order_ops.scan import scan  # Dynamo can trace an import statement
 
     return scan
 

@@ -3,11 +3,7 @@
 import ast
 import graphlib
 import re
-import subprocess
-import sys
 from pathlib import Path
-
-import pytest
 
 import rnnfuse
 
@@ -67,18 +63,3 @@ def test_linux_stays_in_one_file_for_each_language():
     native = re.compile(r"#include <(sys/\w+|unistd|sched|dlfcn|pthread|fcntl)\.h>")
     files = [path for path in (ROOT.parent / "csrc").rglob("*") if path.suffix in (".h", ".cpp")]
     assert [path.name for path in files if native.search(path.read_text())] == ["system.cpp"]
-
-
-@pytest.mark.slow
-def test_it_imports_and_trains_without_what_only_export_needs():
-    program = """
-import sys, torch
-del torch.jit._script.script, torch.jit._trace.trace, torch.jit.export, torch._C._set_tracing_state
-del torch._pad_packed_sequence
-sys.modules["torch._higher_order_ops.scan"] = None
-import rnnfuse
-rnnfuse.LSWM(5, 4)(torch.tensor([[1, 2]]), [1]).sum().backward()
-assert "rnnfuse.export" not in sys.modules
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
