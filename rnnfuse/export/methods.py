@@ -31,20 +31,37 @@ def _repack(rows: Tensor, like: PackedSequence) -> PackedSequence:
     return PackedSequence(rows, like.batch_sizes, like.sorted_indices, like.unsorted_indices)
 
 
+def _plain_settings(input_size: int, width: int, initial: list[int]) -> Settings:
+    """For one `batch_first` layer with no options."""
+    return Settings(
+        input_size=input_size,
+        widths=[width] * len(initial),
+        initial=initial,
+        directions=1,
+        batch_first=True,
+        training=False,
+        dropout=0.0,
+        recurrent_dropout=0.0,
+        return_states=False,
+        normalise=False,
+        step_weights=scripts.MOST_STEP_WEIGHTS,
+    )
+
+
 class _Stack:
     def _script_settings(self, widths: list[int], initial: list[int], normalise: bool) -> Settings:
         return Settings(
-            self.input_size,
-            widths,
-            initial,
-            2 if self.bidirectional else 1,
-            self.batch_first,
-            self.training,
-            self.dropout if self.training else 0.0,
-            self.recurrent_dropout if self.training else 0.0,
-            False,
-            normalise,
-            12,  # LSWM's six maps are the most that a step takes
+            input_size=self.input_size,
+            widths=widths,
+            initial=initial,
+            directions=2 if self.bidirectional else 1,
+            batch_first=self.batch_first,
+            training=self.training,
+            dropout=self.dropout if self.training else 0.0,
+            recurrent_dropout=self.recurrent_dropout if self.training else 0.0,
+            return_states=False,
+            normalise=normalise,
+            step_weights=scripts.MOST_STEP_WEIGHTS,
         )
 
 
@@ -119,7 +136,7 @@ class LSTM(_Standard):
     ) -> tuple[Tensor, Pair]:
         state, projected = None if hx is None else list(hx), self.proj_size > 0
         widths = [self.proj_size if projected else self.hidden_size, self.hidden_size]
-        settings = self._script_settings(widths, [0, 0], False)
+        settings = self._script_settings(widths, list(scripts.LSTM_INITIAL), False)
         call = x, packed, state, self._script_weights(), settings, lengths, resets
         if self.layer_norm:
             rows, final = scripts.lstm_norm_proj(*call) if projected else scripts.lstm_norm(*call)
@@ -178,7 +195,7 @@ class GRU(_OneState):
         lengths: Tensor | None,
         resets: Tensor | None,
     ) -> Pair:
-        settings = self._script_settings([self.hidden_size], [0], False)
+        settings = self._script_settings([self.hidden_size], list(scripts.GRU_INITIAL), False)
         call = x, packed, state, self._script_weights(), settings, lengths, resets
         if self.reset_after:
             rows, final = scripts.gru(*call)
@@ -196,7 +213,7 @@ class RNN(_OneState):
         lengths: Tensor | None,
         resets: Tensor | None,
     ) -> Pair:
-        settings = self._script_settings([self.hidden_size], [0], False)
+        settings = self._script_settings([self.hidden_size], list(scripts.RNN_INITIAL), False)
         call = x, packed, state, self._script_weights(), settings, lengths, resets
         if self.mode == "RNN_TANH":
             rows, final = scripts.rnn_tanh(*call)
@@ -211,17 +228,13 @@ class RNNCell:
 
 class _Cell:
     def _script_step(
-        self, x: Tensor, state: list[Tensor] | None, norms: list[Tensor]
+        self, x: Tensor, state: list[Tensor] | None, initial: list[int], norms: list[Tensor]
     ) -> tuple[Tensor, None, list[Tensor] | None, list[list[Tensor]], Settings, None, None]:
         """The arguments that make a script take one step, for a cell that PyTorch lacks."""
         weights = [self.weight_ih, self.weight_hh]
         for bias in (self.bias_ih, self.bias_hh):
             weights.append(x.new_zeros(self.weight_ih.size(0)) if bias is None else bias)
-        count = 2 if len(norms) > 0 else 1
-        widths, zeros = [self.hidden_size] * count, [0] * count
-        settings = Settings(
-            self.input_size, widths, zeros, 1, True, False, 0.0, 0.0, False, False, 12
-        )
+        settings = _plain_settings(self.input_size, self.hidden_size, initial)
         hx = None if state is None else [part[None] for part in state]
         return x.unsqueeze(-2), None, hx, [weights + norms], settings, None, None
 
@@ -236,7 +249,8 @@ class LSTMCell(_Cell):
         else:  # TorchScript drops the branch that is not taken
             norms = [self.gain_ih, self.gain_hh, self.gain_c, self.bias_c]
             state = None if hx is None else list(hx)
-            _, (h, c) = scripts.lstm_norm(*self._script_step(input, state, norms))
+            call = self._script_step(input, state, list(scripts.LSTM_INITIAL), norms)
+            _, (h, c) = scripts.lstm_norm(*call)
             return h[0], c[0]
 
 
@@ -248,7 +262,8 @@ class GRUCell(_Cell):
         if self.reset_after:
             return self._script_stock(input, hx)
         else:
-            call = self._script_step(input, None if hx is None else [hx], [])
+            state = None if hx is None else [hx]
+            call = self._script_step(input, state, list(scripts.GRU_INITIAL), [])
             return scripts.gru_reset_before(*call)[1][0][0]
 
 
@@ -265,10 +280,8 @@ class _SixMaps:
         self, x: Tensor, state: list[Tensor] | None, width: int, lengths: Tensor | None
     ) -> list[Tensor]:
         """The final state after `x`, `[batch, time, input]`."""
-        weights, initial = self._script_weights(), [0, 0, 1, 1, 1]
-        settings = Settings(
-            weights[-2].size(1), [width] * 5, initial, 1, True, False, 0.0, 0.0, False, False, 12
-        )
+        weights = self._script_weights()
+        settings = _plain_settings(weights[-2].size(1), width, list(scripts.LSWM_INITIAL))
         _, final = scripts.lswm(x, None, state, [weights], settings, lengths, None)
         return [part[0] for part in final]
 
@@ -321,8 +334,8 @@ class LSWMLayer(_Stack):
     ) -> tuple[Tensor, Five]:
         state = None if hx is None else list(hx)
         weights = [cell._script_weights() for cell in self.cells]
-        settings = self._script_settings(
-            [self.hidden_size] * 5, [0, 0, 1, 1, 1], hasattr(self, "normalised")
-        )
+        initial = list(scripts.LSWM_INITIAL)
+        widths = [self.hidden_size] * len(initial)
+        settings = self._script_settings(widths, initial, hasattr(self, "normalised"))
         rows, (h, c, q, k, v) = scripts.lswm(x, packed, state, weights, settings, lengths, resets)
         return rows[0], (h, c, q, k, v)

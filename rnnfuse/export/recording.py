@@ -34,17 +34,17 @@ def run(
     if lengths is not None and not isinstance(lengths, Tensor):
         lengths = torch.as_tensor(lengths)
     settings = stacking.Settings(
-        0,  # only a script checks its input
-        widths,
-        list(cell.initial),
-        options.directions,
-        options.batch_first,
-        options.training,
-        float(options.dropout),
-        float(options.recurrent_dropout),
-        options.returns == "states",
-        options.normalise,
-        len(cell.fields) - len(cell.projection),
+        input_size=0,  # only a script checks its input
+        widths=widths,
+        initial=list(cell.initial),
+        directions=options.directions,
+        batch_first=options.batch_first,
+        training=options.training,
+        dropout=float(options.dropout),
+        recurrent_dropout=float(options.recurrent_dropout),
+        return_states=options.returns == "states",
+        normalise=options.normalise,
+        step_weights=len(cell.fields) - len(cell.projection),
     )
     stack = stacking.with_layouts(_stack(cell, settings, packed is not None, resets))
     weights = [cell.without_gaps(given, widths[-1]) for given in cell.by_direction(parameters)]

@@ -11,6 +11,12 @@ from rnnfuse.export import loops, stacking
 from rnnfuse.export.stock_stacks import OPERATORS
 from rnnfuse.torch_private import script
 
+# TorchScript takes a module's numbers and tuples as constants, where it could not read a `Cell`.
+LSTM_INITIAL, GRU_INITIAL, RNN_INITIAL, LSWM_INITIAL = (
+    CELLS[name].initial for name in ("lstm", "gru", "rnn_tanh", "lswm")
+)
+MOST_STEP_WEIGHTS = max(len(cell.fields) - len(cell.projection) for cell in CELLS.values())
+
 
 def __getattr__(name: str) -> Any:
     if name not in CELLS:
