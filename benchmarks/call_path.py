@@ -1,24 +1,27 @@
 """What the way to the kernels costs on the CPU, as Markdown tables.
 
-First the Python frames of a repeated call. Then small calls beside their peers, and through
-`enable` beside the accelerated module and stock.
+Small calls beside their peers, and through `enable` beside the accelerated module and stock.
+
+With `--baseline PYTHON` it compares one-step calls with those of another installation of rnnfuse,
+such as the last release, and fails if one is more than 10% slower.
 """
 
 import argparse
 import copy
+import json
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 import rnnfuse
-from rnnfuse.bench.job import Job, first_tensor
+from rnnfuse.bench.job import Job
 from rnnfuse.bench.peers import PEERS
 from rnnfuse.bench.timing import interleaved
 from rnnfuse.bench.workloads import Workload
@@ -26,39 +29,24 @@ from rnnfuse.bench.workloads import Workload
 Call = Callable[[], object]
 CPU = torch.device("cpu")
 
-
-def frames(call: Call) -> int:
-    root, seen = str(Path(rnnfuse.__file__).parent), []
-    call()
-    sys.setprofile(
-        lambda frame, event, _: event == "call" and seen.append(frame.f_code.co_filename)
-    )
-    call()
-    sys.setprofile(None)
-    return sum(name.startswith(root) for name in seen)
+MOST_SLOWDOWN = 1.1
+ROUNDS = 3
 
 
-def count_frames() -> None:
-    x, tokens, lengths = (
-        torch.randn(50, 4, 8),
-        torch.randint(9, (4, 50)),
-        torch.tensor([50, 2, 9, 7]),
-    )
-    deep: dict[str, Any] = {"num_layers": 3, "bidirectional": True}
-    options = {"lengths": lengths, "resets": x[..., 0] > 1, "return_states": True}
-    everything = rnnfuse.LSWMLayer(8, 8, dropout=0.1, recurrent_dropout=0.1, recompute=True, **deep)
-    calls: dict[str, tuple[nn.Module, Any, dict[str, Any]]] = {
-        "`LSTMCell`": (rnnfuse.LSTMCell(8, 8), x[0], {}),
-        "`LSTM` with `lengths=`": (rnnfuse.LSTM(8, 8), x, {"lengths": lengths}),
-        "`LSWM`": (rnnfuse.LSWM(9, 8), tokens, {}),
-        "3-layer BiGRU": (rnnfuse.GRU(8, 8, **deep), x, {}),
-        "3-layer bidirectional `LSWMLayer`, every option": (everything, x, options),
-    }
-    print("| Python frames | Inference | Training |\n|---|--:|--:|")
-    for name, (module, given, keywords) in calls.items():
-        call = partial(module, given, **keywords)
-        training = frames(lambda call=call: first_tensor(call()).sum().backward())
-        print(f"| {name} | {frames(torch.no_grad()(call))} | {training} |")
+def compare_with(baseline: str, seconds: float) -> bool:
+    """The two installations take turns, and each call's best time counts."""
+    script, pythons = Path(__file__).with_name("one_step.py"), (baseline, sys.executable)
+    runs: list[list[dict[str, float]]] = [[], []]
+    for _ in range(ROUNDS):
+        for python, found in zip(pythons, runs, strict=True):
+            found.append(json.loads(subprocess.check_output([python, script, str(seconds)])))
+    print("| One step, CPU µs | Baseline | This | Ratio |\n|---|--:|--:|--:|")
+    ratios = []
+    for name in runs[0][0]:
+        before, now = (min(run[name] for run in found) for found in runs)
+        ratios.append(now / before)
+        print(f"| {name} | {before:.1f} | {now:.1f} | {now / before:.2f} |")
+    return max(ratios) <= MOST_SLOWDOWN
 
 
 def microseconds(calls: dict[str, Call], seconds: float) -> list[float]:
@@ -71,7 +59,7 @@ def beside(ours: Call, peer: Call, seconds: float) -> str:
 
 
 def time_one_step(seconds: float) -> None:
-    print("\n| One step, width 128, µs | ONNX Runtime / rnnfuse | Training: `torch.nn` / rnnfuse |")
+    print("| One step, width 128, µs | ONNX Runtime / rnnfuse | Training: `torch.nn` / rnnfuse |")
     print("|---|--:|--:|")
     for cell, options in product(("lstm", "gru"), ((), ("one_step",))):
         entries = []
@@ -118,11 +106,13 @@ def time_enable(seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each timing")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--baseline", metavar="PYTHON", help="one that has another rnnfuse")
+    args = parser.parse_args()
+    if args.baseline:
+        sys.exit(0 if compare_with(args.baseline, args.seconds) else "a call has become slower")
     warnings.simplefilter("ignore")
-    count_frames()
-    time_one_step(seconds)
-    time_enable(seconds)
+    time_one_step(args.seconds)
+    time_enable(args.seconds)
 
 
 if __name__ == "__main__":
