@@ -108,8 +108,9 @@ def test_lswm_calls_a_map_that_is_not_plain(change):
     change(fused.cells[0])
     x, state = randn(6, 2, WIDTH), random_state("lswm", 2)
     with pytest.warns(rnnfuse.EagerLoopWarning, match="called at every step"):
-        assert_close(outcome(fused, x, state), outcome(stock, x, state))
-        assert_close(fused.cells[0](x[0, 0]), [part[0] for part in stock(x[:1, 0])[1]])
+        whole, one_step = outcome(fused, x, state), fused.cells[0](x[0, 0])
+    assert_close(whole, outcome(stock, x, state))
+    assert_close(one_step, [part[0] for part in stock(x[:1, 0])[1]])
     with rnnfuse.backend("cpu"), pytest.raises(rnnfuse.BackendUnavailable, match="wrapped"):
         fused(x) if change is hook else fused.cells[0](x[0])  # a wrapped layer goes through scan
 
