@@ -20,7 +20,7 @@ from rnnfuse.modules.standard import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 Model = TypeVar("Model", bound=nn.Module)
 
 _FUSED: dict[type, type] = {
-    getattr(nn, kind.__name__): kind for kind in (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell)
+    getattr(nn, cls.__name__): cls for cls in (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell)
 }
 _STOCK = {fused: stock for stock, fused in _FUSED.items()}
 _OURS = (*_STOCK, LSWM, LSWMLayer, LSWMCell)
@@ -82,20 +82,20 @@ def restore(model: Model) -> Model:
             continue
         if stored_dtypes(module):
             raise ValueError(f"cannot restore {name}: it is quantised")
-        kind = class_as_written(module)
-        stock = _STOCK.get(kind) or vars(kind).get("_unfused_class")
+        cls = class_as_written(module)
+        stock = _STOCK.get(cls) or vars(cls).get("_unfused_class")
         if stock is None:
-            left[name] = f"its class, {kind.__name__}, is derived from rnnfuse's"
+            left[name] = f"its class, {cls.__name__}, is derived from rnnfuse's"
             continue
         options = {key: getattr(module, key) for key in _OPTIONS if key in _added_names(stock)}
         if used := [f"{key}={value}" for key, value in options.items() if value != _OPTIONS[key]]:
             raise ValueError(f"cannot restore {name}: torch.nn has no {', '.join(used)}")
         changes.append((module, stock, options))
     for module in model.modules():
-        if (kind := class_as_written(module)) is not parametrize.type_before_parametrizations(
+        if (cls := class_as_written(module)) is not parametrize.type_before_parametrizations(
             module
         ):
-            set_class(module, kind)
+            set_class(module, cls)
     for module, stock, options in changes:
         set_class(module, stock)
         for key in options:
@@ -112,8 +112,8 @@ def has_our_layers(model: nn.Module) -> bool:
 
 def class_as_written(module: nn.Module) -> type:
     """Its class, without what `fuse` and parametrisations have put on top."""
-    kind = parametrize.type_before_parametrizations(module)
-    return vars(kind).get("_class_as_written", kind)
+    cls = parametrize.type_before_parametrizations(module)
+    return vars(cls).get("_class_as_written", cls)
 
 
 def survey(model: nn.Module) -> list[tuple[str, nn.Module, str | None]]:
@@ -133,33 +133,33 @@ def warn_left_alone(function: str, left: dict[str, str]) -> None:
         warnings.warn(f"rnnfuse.{function} left alone:{lines}", NotConvertedWarning, stacklevel=3)
 
 
-def _stock_base(kind: type) -> type:
-    return next(stock for stock in _FUSED if issubclass(kind, stock))
+def _stock_base(cls: type) -> type:
+    return next(stock for stock in _FUSED if issubclass(cls, stock))
 
 
 @cache
-def _added_names(kind: type) -> set[str]:
-    stock = _stock_base(kind)
+def _added_names(cls: type) -> set[str]:
+    stock = _stock_base(cls)
     return {name for name in set(dir(_FUSED[stock])) - set(dir(stock)) if name[:2] != "__"}
 
 
 def _why_not_fused(module: nn.Module) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
-        recurrent = getattr(module, "original_name", None) in [kind.__name__ for kind in _FUSED]
+        recurrent = getattr(module, "original_name", None) in [cls.__name__ for cls in _FUSED]
         return (
             "it is compiled TorchScript; rnnfuse.enable() reaches into that" if recurrent else None
         )
     if not isinstance(module, tuple(_FUSED)) or isinstance(module, tuple(_STOCK)):
         return None
-    kind = type(module)
-    stock = _stock_base(kind)
+    cls = type(module)
+    stock = _stock_base(cls)
     if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore
         return "it is lazy; call it once, then accelerate"
     for name in _COMPUTING:
-        overridden = getattr(kind, name, None) is not getattr(stock, name, None)
-        if overridden and not (name == "forward" and _forward_calls_super(kind, stock)):
+        overridden = getattr(cls, name, None) is not getattr(stock, name, None)
+        if overridden and not (name == "forward" and _forward_calls_super(cls, stock)):
             advice = f"rnnfuse.enable() speeds it up if it calls PyTorch's {stock.__name__}"
-            return f"its class, {kind.__name__}, overrides {name}; {advice}"
+            return f"its class, {cls.__name__}, overrides {name}; {advice}"
         if callable(vars(module).get(name)):
             return f"its {name} has been replaced"
     if taken := sorted(name for name in _added_names(stock) if hasattr(module, name)):
@@ -167,9 +167,9 @@ def _why_not_fused(module: nn.Module) -> str | None:
     return None
 
 
-def _forward_calls_super(kind: type, stock: type) -> bool:
+def _forward_calls_super(cls: type, stock: type) -> bool:
     """Whether each `forward` above the stock one ends up there, and keeps out of its insides."""
-    for base in kind.__mro__[: kind.__mro__.index(stock)]:
+    for base in cls.__mro__[: cls.__mro__.index(stock)]:
         if "forward" in vars(base):
             code = getattr(inspect.unwrap(vars(base)["forward"]), "__code__", None)
             names = set(code.co_names if code else ())
@@ -179,29 +179,29 @@ def _forward_calls_super(kind: type, stock: type) -> bool:
 
 
 @cache
-def _fused_class(kind: type) -> type:
+def _fused_class(cls: type) -> type:
     """For a user's subclass, a class that has theirs first and then ours."""
-    if kind in _FUSED:
-        return _FUSED[kind]
+    if cls in _FUSED:
+        return _FUSED[cls]
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_fused, (kind,), self.__getstate__()
+        return _new_fused, (cls,), self.__getstate__()
 
-    members = {"_unfused_class": kind, "__reduce_ex__": reduce, "__module__": kind.__module__}
-    return type(kind.__name__, (kind, _FUSED[_stock_base(kind)]), members)
+    members = {"_unfused_class": cls, "__reduce_ex__": reduce, "__module__": cls.__module__}
+    return type(cls.__name__, (cls, _FUSED[_stock_base(cls)]), members)
 
 
-def _new_fused(kind: type) -> Any:
+def _new_fused(cls: type) -> Any:
     """Pickles name this function: a generated class cannot be imported."""
-    return object.__new__(_fused_class(kind))
+    return object.__new__(_fused_class(cls))
 
 
-def set_class(module: nn.Module, kind: type) -> None:
+def set_class(module: nn.Module, cls: type) -> None:
     if parametrize.is_parametrized(module):
         # PyTorch has put a generated subclass on top. Copies of the module share it, so it is
         # made again rather than changed.
-        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
-    module.__class__ = kind
+        cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(module))))
+    module.__class__ = cls
 
 
 def _is_flattened_by_cudnn(layer: nn.RNNBase) -> bool:

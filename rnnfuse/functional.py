@@ -92,11 +92,17 @@ def lswm_cell(input: Tensor, hx: Sequence[Tensor] | None, weights: LSWMWeights) 
     return dispatch.run(cell, STEP, input, hx, cell.flatten(_named(LSWMWeights, [weights])))
 
 
-def _named(kind: Any, weights: Sequence[Any]) -> list[Any]:
-    if isinstance(weights, kind) or not weights or isinstance(weights[0], Tensor):
-        raise TypeError(f"weights must be a list with one {kind.__name__} a layer and direction")
-    named = [given if isinstance(given, kind) else kind(*given) for given in weights]
-    if kind is LSWMWeights and any(w.weight_x is None and w.bias_x is not None for w in named):
+def _named(weights_type: Any, weights: Sequence[Any]) -> list[Any]:
+    if isinstance(weights, weights_type) or not weights or isinstance(weights[0], Tensor):
+        raise TypeError(
+            f"weights must be a list with one {weights_type.__name__} a layer and direction"
+        )
+    named = [
+        given if isinstance(given, weights_type) else weights_type(*given) for given in weights
+    ]
+    if weights_type is LSWMWeights and any(
+        w.weight_x is None and w.bias_x is not None for w in named
+    ):
         raise ValueError("bias_x was given without weight_x")
     return named
 

@@ -20,9 +20,11 @@ def state_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """What autocast would compute products of `x` in, if it applies."""
-    kind = x.device.type
-    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if enabled and x.dtype in _AUTOCAST_DTYPES else None
+    device_type = x.device.type
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return (
+        torch.get_autocast_dtype(device_type) if enabled and x.dtype in _AUTOCAST_DTYPES else None
+    )
 
 
 def default_state(cell: Cell, x: Tensor, leading: Sequence[int], widths: list[int]) -> list[Tensor]:

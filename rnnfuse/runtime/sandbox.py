@@ -28,8 +28,8 @@ def disposable(model: nn.Module, arguments: Any) -> Iterator[nn.Module]:
     if isinstance(model, torch.jit.ScriptModule):
         model = scratch_copy(model)
     # A lazy module gets its parameters for good, as in any first call.
-    kinds = LazyModuleMixin, torch.jit.ScriptModule
-    modules = [module for module in model.modules() if not isinstance(module, kinds)]
+    left_alone = LazyModuleMixin, torch.jit.ScriptModule
+    modules = [module for module in model.modules() if not isinstance(module, left_alone)]
     owners: dict[int, Any] = {id(module): module for module in modules}
     _find_helpers([arguments, *map(vars, modules)], owners, _DEPTH)
     saved = [(vars(owner), dict(vars(owner))) for owner in owners.values()]
