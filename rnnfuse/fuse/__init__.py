@@ -8,12 +8,15 @@ Once for each function:
 
 At each run of a loop:
 
-    iterables            what it goes over
-    translate            its body as a step, kept as a `plan` (with `formulas` and `scope`)
-    attempt              one call of `scan`'s fused path: `state` and `sequences` go in, `gathered`
-                         outputs come out, and `sharing` keeps aliases as they were
+    loop                 takes turns with the function, and leaves it the steps that cannot fuse
+    iterables            what the loop goes over
+    translate            its body as a step (with `expressions` and `indexing`), kept as a `plan`
+    formulas, scope      what can be looked up and worked out ahead of the steps
+    attempt              one call of `scan`: `state` and `sequences` go in, and `gathered` comes out
     traced               the part of the step that Dynamo traces around the body
-    loop                 leaves all other steps to Python (watching some, by `snapshot`), and warns
+    snapshot             finds the state that lives in attributes and containers
+    sharing, aliases     keep which values share memory as it was
+    report               the warning, and the lines of `explain`
 """
 
 from types import FunctionType, MethodType

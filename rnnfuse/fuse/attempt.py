@@ -9,16 +9,15 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from rnnfuse import torch_private
-from rnnfuse.fuse import gathered, sequences, sharing, traced
+from rnnfuse.fuse import aliases, gathered, sequences, sharing, traced
 from rnnfuse.fuse.gathered import Rows
-from rnnfuse.fuse.plan import Appended, Formula, Indexed, Plan, Span, Written
+from rnnfuse.fuse.plan import Appended, Formula, Plan, Span, Written
 from rnnfuse.fuse.scope import Scope, Unknown
 from rnnfuse.fuse.sharing import Sharing
 from rnnfuse.fuse.site import Site
-from rnnfuse.fuse.snapshot import Snapshot, tensors_in
-from rnnfuse.fuse.state import State, Unsettled, memory
+from rnnfuse.fuse.snapshot import Snapshot
+from rnnfuse.fuse.state import State, Unsettled
 from rnnfuse.fuse.translate import KEEP_IT, READS_OUTPUT
-from rnnfuse.layer.tensors import is_plain
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.loop import Scanned, Step
@@ -56,11 +55,12 @@ class Attempt:
             raise Unsettled("the first step must run in Python")
         self.state = State(plan, scope, before)
         self.is_captured = False
+        self._targets = plan.targets(span)
 
     def run(self) -> Fused | None:
         """`None` if the span is too small to repay a kernel. Raises `Unfusable`."""
-        self._targets = [self._span.lookups[_base(output)] for output in self._plan.outputs]
-        self._check_containers()
+        if self._targets or self.state.carrier.slots:
+            aliases.check_containers(self._plan, self._span, self.state, self._scope)
         inputs = self._inputs()
         call = self._look_up(inputs)
         if self.state.carrier.slots and (left_out := self._needless_slots(call)):
@@ -69,7 +69,8 @@ class Attempt:
         self.is_captured = True
         step, given, lookup = call
         shared = sharing.of(lookup.found)
-        self._check_memory(shared, lookup.found)
+        aliases.check_outputs(shared, self._watched)
+        aliases.check_writes(self._plan, self._span, self.state, shared, lookup.found)
 
         span = self._span
         if self._needs_last_step(shared):
@@ -81,7 +82,10 @@ class Attempt:
         ]
         try:
             scanned = dispatch.run_fused(step, given, lookup, recompute=False)
-        except (IndexError, ValueError) as error:  # Python will raise it at its step and its line
+        except (IndexError, ValueError, RuntimeError) as error:
+            if type(error).__module__ != "builtins":  # such as a forced backend's
+                raise
+            # The data is at fault. Python will raise that at its step, and from the user's line.
             raise Unfusable(f"a step raises {error!r}") from None
         if scanned is None:
             return None
@@ -97,15 +101,11 @@ class Attempt:
         if not (sources or self.state.tensors):  # Dynamo captures no step that has no tensor
             return (torch.empty(span.stop - span.start),)
         inputs = [sequences.read(source, span) for source in sources]
-        if Formula in map(type, sources):
-            read = [
-                x for x, source in zip(inputs, sources, strict=True) if type(source) is not Formula
-            ]
-            device = max([*self.state.tensors, *read] or inputs, key=Tensor.dim).device
-            inputs = [
-                x.to(device) if type(s) is Formula else x
-                for x, s in zip(inputs, sources, strict=True)
-            ]
+        if numbers := [k for k, source in enumerate(sources) if type(source) is Formula]:
+            tensors = self.state.tensors + [x for k, x in enumerate(inputs) if k not in numbers]
+            device = max(tensors or inputs, key=Tensor.dim).device
+            for k in numbers:
+                inputs[k] = inputs[k].to(device)
         return tuple(inputs)
 
     def _look_up(self, inputs: tuple[Tensor, ...]) -> _Call:
@@ -141,55 +141,6 @@ class Attempt:
         needless, owners = shared.unread | shared.unchanged, self.state.owners
         needed = {owner for k, owner in enumerate(owners) if k not in needless}
         return set(range(len(self.state.carrier.slots))) - needed
-
-    def _check_containers(self) -> None:
-        """What was looked up ahead of the steps must not be what they change."""
-        state, span = self.state, self._span
-        if not (self._targets or state.carrier.slots):
-            return
-        sources = self._sources()
-        read, filled = (
-            [*sources, *[listed for listed, _ in span.steps.lists]],
-            set(map(id, self._targets)),
-        )
-        seen = *read, *self._scope.looked_into, *self._invariants, *state.carrier.containers
-        lists = [id(value) for value in seen if type(value) is list]
-        if len(filled) < len(self._targets) or not filled.isdisjoint(lists):
-            raise Unfusable(READS_OUTPUT.format("a list"), KEEP_IT)
-        if not state.carrier.slots:
-            return
-        changing = [*state.in_slots, *tensors_in(state.in_slots), *state.carrier.containers]
-        if not set(map(_identity, changing)).isdisjoint(map(_identity, sources + self._targets)):
-            raise Unfusable("the loop replaces a sequence that it indexes by the step", KEEP_IT)
-        if not set(map(id, state.carrier.containers)).isdisjoint(map(id, read)):
-            raise Unfusable("the loop changes the list that it goes through", KEEP_IT)
-
-    def _sources(self) -> list[Any]:
-        lookups = self._span.lookups
-        return [lookups[source.base] for source in self._plan.inputs if isinstance(source, Indexed)]
-
-    def _check_memory(self, shared: Sharing, found: dynamo.Found) -> None:
-        """A write in place, in the loop or after it, must reach what it would have reached."""
-        state = self.state
-        if shared.gathers_view:
-            problem = "the loop gathers a tensor that shares memory with an input or another output"
-            raise Unfusable(problem, "Gather a `clone()` of it.")
-        if shared.gathers_old_state and self._watched <= shared.delays:
-            raise Unsettled("the loop gathers a state from before its start")
-        written = [state.tensors[k] for k in state.written]
-        written += [target for target in self._targets if isinstance(target, Tensor)]
-        if not written:
-            return
-        read: list[Any] = [*state.tensors, *found.captured.externals(found.arguments)]
-        for source in (*self._sources(), *self._span.steps.columns):
-            read += source if isinstance(source, (list, tuple)) else [source]
-        read += [target for target in self._targets if isinstance(target, Tensor)]
-        memories = [memory(t) for t in read if isinstance(t, Tensor) and is_plain(t)]
-        if any(
-            memories.count(memory(t)) > 1 or (t.is_leaf and t.requires_grad) for t in written
-        ) or not shared.shared.isdisjoint(state.written):
-            problem = "the loop writes in place to a tensor that it also uses in another way"
-            raise Unfusable(problem, f"Compute a new tensor. {KEEP_IT}")
 
     def _needs_last_step(self, shared: Sharing) -> bool:
         """Whether code after these steps can see something that only a step in Python gives."""
@@ -234,12 +185,3 @@ class Attempt:
                 items = gathered.items_of(values[0], steps)
                 for position, item in zip(places, items, strict=True):
                     target[position] = item
-
-
-def _identity(value: object) -> int:
-    """A tensor has that of its views."""
-    return memory(value) if isinstance(value, Tensor) and is_plain(value) else id(value)
-
-
-def _base(output: Appended | Written) -> int:
-    return output.base if isinstance(output, Appended) else output.place.base

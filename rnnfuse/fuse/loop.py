@@ -1,4 +1,4 @@
-"""Runs a rewritten loop: decides which steps are fused and which stay in Python, and says why."""
+"""Runs a rewritten loop: decides which steps are fused and which stay in Python."""
 
 import threading
 from collections.abc import Iterable
@@ -10,17 +10,16 @@ from rnnfuse.backends import selection
 from rnnfuse.fuse import iterables
 from rnnfuse.fuse.attempt import Attempt, Fused
 from rnnfuse.fuse.plan import Plan, Span
+from rnnfuse.fuse.report import LONG, Reporter
 from rnnfuse.fuse.scope import Scope, Unknown
 from rnnfuse.fuse.site import Site
 from rnnfuse.fuse.snapshot import Snapshot, tensors_in
 from rnnfuse.fuse.state import Unsettled
 from rnnfuse.fuse.translate import translate
-from rnnfuse.runtime import reporting
 from rnnfuse.scan.runtime.dispatch import FEWEST_STEPS
 from rnnfuse.scan.unfusable import Unfusable
 from rnnfuse.torch_private import never_compiled
 
-LONG = 16  # steps in Python that deserve a warning
 _MOST_WATCHED = 4  # steps in Python, for the state to settle
 _MOST_TURNS = 12  # in a row that fuse nothing
 _MOST_PLANS = 32
@@ -44,7 +43,7 @@ class Loop:
 
     def __init__(self, site: Site) -> None:
         self.site = site
-        self.has_warned = False
+        self.reporter = Reporter(site)
         self._plans: list[Plan] = []
 
     def plan(self, scope: Scope, steps: iterables.Steps, start: int) -> tuple[Plan, Span]:
@@ -192,10 +191,11 @@ class Run:
             self.steps = self._steps.take(self._position, None)
 
     def _give_up(self, refusal: Unfusable, plan: Plan, scope: Scope, stop: int) -> None:
-        remedy = refusal.remedy.replace("`scan`", "the loop")
-        self._refusal = Unfusable(refusal.problem, remedy, refusal.origin)
-        carried = tensors_in(scope.variables.get(name) for name in plan.carried)
-        is_recurrent = not plan.uses_number and any(True for _ in carried)
+        self._refusal = refusal.without_frames()
+        # A loop that gathers outputs may keep its state in modules, out of sight.
+        variables = plan.carried + plan.invariant if plan.outputs else plan.carried
+        tensors = tensors_in(map(scope.variables.get, variables))
+        is_recurrent = not plan.uses_number and next(tensors, None) is not None
         self._is_over_time |= (plan.indexes_tensor or is_recurrent) and not plan.indexes_layers
         self._leave(stop)
 
@@ -209,41 +209,9 @@ class Run:
         length = self._steps.length if self._steps else 0
         self._steps = self._iterable = self._before = None
         self.steps = ()
-        if error is None:
-            self._report(length)
-
-    def _report(self, length: int) -> None:
-        site, current = self._loop.site, selection.current
-        is_innermost = _thread.time_loops == self._time_loops
+        if error is not None:
+            return
+        is_time_loop = self._is_over_time and _thread.time_loops == self._time_loops
         if self._is_over_time and (self._fused or length >= LONG):
             _thread.time_loops += 1
-        is_dry_run = reporting.current.dry_run is not None
-        if is_dry_run:
-            place = f"{site.origin.file}:{site.origin.line}"
-            reporting.note(f"{place}: `{site.header}`: {self._outcome(length)}")
-        if not (self._refusal and self._is_over_time and is_innermost):
-            return
-        if current.forced and not self._fused:
-            selection.refuse_forced(
-                self._refusal.message(site.origin, "so this loop cannot be fused")
-            )
-        if length - self._fused >= LONG and not (is_dry_run or self._loop.has_warned):
-            message = self._refusal.message(site.origin, "so this loop runs in Python")
-            module = site.source.globals.get("__name__")
-            reporting.warn(
-                message, reporting.SourceLine(site.origin.file, site.origin.line, module)
-            )
-            self._loop.has_warned = True
-
-    def _outcome(self, length: int) -> str:
-        fused = f"{self._fused} of {length} steps are fused"
-        if self._refusal:
-            outcome = f"so only {fused}" if self._fused else "so it runs as written"
-            return self._refusal.message(None, outcome)
-        if self._fused:
-            return fused
-        if not length:
-            return "it is empty, or is not over numbers or tensors, so it runs as written."
-        if selection.current.forced == selection.REFERENCE:
-            return "the reference backend is forced, so it runs as written."
-        return "it is too short to gain, so it runs as written."
+        self._loop.reporter.report(length, self._fused, self._refusal, is_time_loop)

@@ -64,6 +64,10 @@ class Written(NamedTuple):
     place: Indexed
     within: Formula  # the index into one step of the base
 
+    @property
+    def base(self) -> int:
+        return self.place.base
+
 
 @dataclass
 class Plan:
@@ -88,6 +92,14 @@ class Plan:
     indexes_tensor: bool = False
     indexes_layers: bool = False
     uses_number: bool = False
+
+    def sources(self, span: Span) -> list[Any]:
+        """The tensors and lists that inputs are read from by index."""
+        return [span.lookups[source.base] for source in self.inputs if type(source) is Indexed]
+
+    def targets(self, span: Span) -> list[Any]:
+        """The list or the tensor that each output goes to."""
+        return [span.lookups[output.base] for output in self.outputs]
 
     def roots(self, scope: Scope) -> list[Any]:
         """The values from which the step reaches all else."""

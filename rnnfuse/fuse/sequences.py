@@ -40,7 +40,7 @@ def _numbers(formula: Formula, span: Span) -> Tensor:
 
 def positions_to_write(output: Written, span: Span) -> range:
     """Raises `Unfusable` unless each step has a place of its own."""
-    place, base = output.place, span.lookups[output.place.base]
+    place, base = output.place, span.lookups[output.base]
     if isinstance(base, tuple):
         raise Unfusable("the loop writes to a tuple")
     if isinstance(base, list):

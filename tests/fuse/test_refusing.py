@@ -284,6 +284,19 @@ def test_an_error_in_the_data_is_raised_at_its_step():
     assert check(embedded, nn.Embedding(9, H), tokens, sequence(B, H)) == 0
 
 
+def test_an_invalid_distribution_is_raised_after_the_same_draws():
+    def sampled(weights, h):
+        try:
+            for t in range(T):
+                h = h + torch.multinomial(weights[t] + h * 0, 1)
+        except RuntimeError:
+            return h, t
+
+    weights = torch.rand(T, B, H)
+    weights[11] = -1
+    assert check(sampled, weights, torch.zeros(B, H)) == 0
+
+
 def test_without_source_it_says_so_and_changes_nothing():
     namespace = {}
     exec("def total(x):\n    for a in x:\n        pass", namespace)

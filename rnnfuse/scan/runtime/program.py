@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from rnnfuse.backends import windows
-from rnnfuse.layer import BackendUnavailable
 from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.compiler.cost import Cost, Estimator
@@ -271,7 +270,7 @@ def _rewinding_on_failure(device: torch.device) -> Iterator[None]:
     before = generator.get_state()
     try:
         yield
-    except (NeedsLoop, BackendUnavailable):
+    except Exception:
         generator.set_state(before)
         raise
 

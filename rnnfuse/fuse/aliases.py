@@ -1,0 +1,65 @@
+"""Refuses a loop in which one object or one memory plays two parts.
+
+Fused steps read all their inputs first and write all their outputs last, each in memory of its own.
+That is the loop's result only if no step, and no write after the loop, could tell.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from rnnfuse.fuse.plan import Plan, Span
+from rnnfuse.fuse.scope import Scope
+from rnnfuse.fuse.sharing import Sharing
+from rnnfuse.fuse.snapshot import tensors_in
+from rnnfuse.fuse.state import State, Unsettled, memory
+from rnnfuse.fuse.translate import KEEP_IT, READS_OUTPUT
+from rnnfuse.layer.tensors import is_plain
+from rnnfuse.scan.capture.dynamo import Found
+from rnnfuse.scan.unfusable import Unfusable
+
+
+def check_containers(plan: Plan, span: Span, state: State, scope: Scope) -> None:
+    """What was looked up ahead of the steps must not be what they change."""
+    sources, targets, containers = plan.sources(span), plan.targets(span), state.carrier.containers
+    read = sources + [listed for listed, _ in span.steps.lists]
+    seen = *read, *scope.looked_into, *map(scope.variables.get, plan.invariant), *containers
+    filled, lists = set(map(id, targets)), [id(value) for value in seen if type(value) is list]
+    if len(filled) < len(targets) or not filled.isdisjoint(lists):
+        raise Unfusable(READS_OUTPUT.format("a list"), KEEP_IT)
+    if not state.carrier.slots:
+        return
+    changing = [*state.in_slots, *tensors_in(state.in_slots), *containers]
+    if not set(map(_identity, changing)).isdisjoint(map(_identity, read + targets)):
+        raise Unfusable("the loop replaces a sequence that it indexes by the step", KEEP_IT)
+
+
+def check_outputs(shared: Sharing, watched: int) -> None:
+    """`watched` steps have run in Python just before."""
+    if shared.gathers_view:
+        problem = "the loop gathers a tensor that shares memory with an input or another output"
+        raise Unfusable(problem, "Gather a `clone()` of it.")
+    if shared.gathers_old_state and watched <= shared.delays:
+        raise Unsettled("the loop gathers a state from before its start")
+
+
+def check_writes(plan: Plan, span: Span, state: State, shared: Sharing, found: Found) -> None:
+    """A tensor that the steps change in place must be theirs alone."""
+    targets = [target for target in plan.targets(span) if type(target) is not list]
+    if not (targets or state.written):
+        return
+    used: list[Any] = [*state.tensors, *targets, *found.captured.externals(found.arguments)]
+    for source in (*plan.sources(span), *span.steps.columns):
+        used += source if isinstance(source, (list, tuple)) else [source]
+    identities = list(map(_identity, used))
+    written = [state.tensors[k] for k in state.written] + list(tensors_in(targets))
+    is_shared = not shared.shared.isdisjoint(state.written)
+    is_shared |= any(identities.count(_identity(tensor)) > 1 for tensor in written)
+    if is_shared or any(tensor.is_leaf and tensor.requires_grad for tensor in written):
+        problem = "the loop writes in place to a tensor that it also uses in another way"
+        raise Unfusable(problem, f"Compute a new tensor. {KEEP_IT}")
+
+
+def _identity(value: object) -> int:
+    """A tensor has that of its views."""
+    return memory(value) if isinstance(value, Tensor) and is_plain(value) else id(value)
