@@ -21,7 +21,7 @@ CODE = {
 @pytest.mark.parametrize("name", CODE)
 def test_the_code_of_a_page_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {}
+    namespace = {"__name__": "__main__"}
     try:
         for number, block in enumerate(CODE[name]):
             path = tmp_path / f"block{number}.py"  # `fuse` reads its source

@@ -12,7 +12,7 @@ SOURCES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")
 }
-# As in docs/architecture.md. Each may import those after it.
+# As in docs/internals/architecture.md. Each may import those after it.
 ORDER = """
     __main__ cli bench rnnfuse quantisation fuse convert operators functional modules scan runtime
     export backends accuracy layer cells reference disk_cache torch_private system version

@@ -4,8 +4,8 @@
 // `sender(block, place)` gives a function `send(blocks_on, bytes_on, value)` that writes to one,
 // where the first two arguments are to be constants: they end up in the instruction. Every thread
 // then calls `receive`, which returns the full mailbox in shared memory. Nothing says that a
-// mailbox is free again: the next values depend on the last ones, and docs/kernels.md shows why
-// that is enough.
+// mailbox is free again: the next values depend on the last ones, and
+// docs/internals/cuda-kernels.md shows why that is enough.
 #pragma once
 
 #include "cuda/resident/tiling.h"

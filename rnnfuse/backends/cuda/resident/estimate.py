@@ -1,6 +1,6 @@
 """A model of a step's cycles. It only ranks tilings: none of its figures is a measurement.
 
-The constants are published latencies and rates of an H100; docs/kernels.md lists them.
+The constants are published latencies and rates of an H100.
 """
 
 from math import hypot
