@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import rnnfuse
-from rnnfuse.backends.selection import EagerLoopWarning
+from rnnfuse import EagerLoopWarning
 from tests.cuda.on_gpu import assert_agree, train, with_twin
 from tests.cuda.test_gpu_graphs import captured
 from tests.cuda.test_gpu_scan import by_the_loop
