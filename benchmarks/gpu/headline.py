@@ -1,4 +1,4 @@
-"""The table for the README."""
+"""The first table of GPU timings, for docs/benchmarks.md."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,6 @@
 """Proves the GPU kernels on the GPU at hand, in under ten minutes, the most telling steps first.
 
-It begins with the README's table, and ends with one of every call that it timed. Every step runs in
+It begins with the headline table, and ends with one of every call that it timed. Every step runs in
 a process of its own, and the JSON file is rewritten after each. The exit status is 1 if any step
 has a fault.
 """
@@ -95,7 +95,7 @@ def table(proof: Proof) -> None:
     _right_kernels(proof, "table", sweep.HEADLINE)
     rows = _measure(proof, "table", sweep.measure_call, sweep.HEADLINE, 90)
     text = headline.table(rows)
-    proof.note("table", "for the README", Outcome("passed" if rows else "skipped", text))
+    proof.note("table", "headline", Outcome("passed" if rows else "skipped", text))
     print("", text, "", sep="\n", flush=True)
 
 
