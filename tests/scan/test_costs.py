@@ -1,4 +1,4 @@
-"""The choice between a kernel and the loop. It rests on an estimate, so no time is measured here."""
+"""The choice between a kernel and the loop. It is by estimate, so no time is measured here."""
 
 import pytest
 import torch

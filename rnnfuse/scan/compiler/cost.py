@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rnnfuse.scan.graph import VIEWS, Graph, Node, ancestry
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv")
+_REPACKING = 1.3  # what a matmul at every step loses by packing its weights again
 _TRAINING = 3  # forward and backward together, over forward alone
 
 
@@ -28,7 +29,7 @@ class Rates(NamedTuple):
 
 # The CPU's are measured, on one core. The GPU's are rough figures from data sheets.
 RATES = {
-    "cpu": Rates(2e-6, 2.5e-10, 1.7e-11, 5, 5e-8, 4e-9, 2e-11, 8e-5),
+    "cpu": Rates(2e-6, 2.5e-10, 8.5e-12, 5, 5e-8, 4e-9, 1e-11, 8e-5),
     "cuda": Rates(6e-6, 4e-12, 5e-14, 16, 2e-6, 0, 2e-13, 1.5e-4),
 }
 
@@ -97,7 +98,8 @@ class Estimator:
                 left, right = node.args[-2:]
                 terms = self.elements(node) * left.shape[-1]
                 weights = 0 if spilled > 1 else self.elements(right) * rates.fewest_rows
-                seconds += max(terms, weights) * rates.multiply_add
+                packing = 1 if spilled > 1 else _REPACKING
+                seconds += max(terms, weights) * rates.multiply_add * packing
                 seconds += self.elements(node) * rates.element * spilled
             elif node.name not in VIEWS:
                 largest = max(map(self.elements, (node, *node.operands[:1])))

@@ -9,7 +9,7 @@ from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.capture.dynamo import Examples, Found
 from rnnfuse.scan.compiler.cells.counters import with_counters, without_counters
-from rnnfuse.scan.graph import VIEWS, Graph, ancestry
+from rnnfuse.scan.graph import MOVES, Graph, ancestry
 from rnnfuse.scan.loop import Scanned, Step
 from rnnfuse.scan.runtime import check as checking
 from rnnfuse.scan.runtime.cell_kernel import CellKernel
@@ -106,7 +106,7 @@ def _cheaper(graph: Graph, narrowest: int, backend: str, batch: int, has_lengths
 def _is_like_a_cell(graph: Graph) -> bool:
     """Whether its values are vectors that fill the lanes, and none is far larger than its state."""
     sizes = [state.shape.numel() // graph.batch for state in graph.states]
-    path = [n for n in ancestry(graph.next_states) if n.varies and n.name not in VIEWS]
+    path = [n for n in ancestry(graph.next_states) if n.varies and n.name not in MOVES]
     largest = max((n.shape.numel() // graph.batch for n in path if n.target), default=0)
     if _multiplies_by_weights(graph):
         return sum(sizes) >= 8 and largest <= 16 * sum(sizes)

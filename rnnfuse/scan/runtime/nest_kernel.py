@@ -70,12 +70,14 @@ class NestKernel(PlannedKernel):
         self.compiled = cache(self._compile)
 
     def _sizes(self, batch: int) -> Sizes:
-        return Sizes(batch, torch.get_num_threads(), _cpu.vector_bytes[self.isa])
+        threads, vector_bytes = torch.get_num_threads(), _cpu.vector_bytes[self.isa]
+        return Sizes(batch, threads, vector_bytes, training=torch.is_grad_enabled())
 
     def cost(self, estimator: Estimator) -> Cost:
-        sizes = self._sizes(estimator.batch)._replace(threads=1)
+        sizes = self._sizes(estimator.batch)._replace(threads=1, training=estimator.training)
         tiling = best_tiling(self.plan, self.dtype, sizes)
-        return self._cost(estimator, estimate(self.plan, tiling, sizes))
+        seconds = estimate(self.plan, tiling, sizes)  # it has counted backward's statements
+        return self._cost(estimator, 0)._replace(seconds_per_step=seconds)
 
     def prepare(self, settings: Settings) -> "PreparedNests":
         """A new batch size keeps a tiling that is compiled, unless another is far better."""

@@ -26,6 +26,7 @@ class Sizes(NamedTuple):
     batch: int
     threads: int
     vector_bytes: int
+    training: bool
 
 
 def best_plan(
@@ -74,16 +75,21 @@ def best_tiling(plan: Plan, dtype: torch.dtype, sizes: Sizes) -> Tiling:
 
 
 def estimate(plan: Plan, tiling: Tiling, sizes: Sizes) -> float:
-    """Seconds for one step of inference."""
+    """Seconds for one step, in both passes if it trains."""
     *outer, members = plan.axis_sizes(sizes.batch)
     tasks = math.prod(outer) * -(-members // tiling.size)
-    return -(-tasks // sizes.threads) * _cycles(plan, tiling, sizes.vector_bytes) * _CYCLE
+    return -(-tasks // sizes.threads) * _cycles(plan, tiling, sizes) * _CYCLE
 
 
-def _cycles(plan: Plan, tiling: Tiling, vector_bytes: int) -> float:
-    if tiling in plan.cycles:
-        return plan.cycles[tiling]
-    statements, size = plan.passes(None).forward, vector_bytes // tiling.lanes
+def _cycles(plan: Plan, tiling: Tiling, sizes: Sizes) -> float:
+    if (tiling, sizes.training) in plan.cycles:
+        return plan.cycles[tiling, sizes.training]
+    wanted = tuple(slot.node.requires_grad for slot in plan.operands) if sizes.training else None
+    (statements, backward), size = plan.passes(wanted), sizes.vector_bytes // tiling.lanes
+    if backward:
+        recomputes = interval(plan, recompute=False) > 1
+        statements = statements + backward.advance * recomputes + backward.statements
+    passes = 3 if backward else 1  # over each tensor that varies
     # A step cannot start before the last has ended, and a short one is all latency.
     cycles = layout.cycles(statements, tiling) + 20
     for slot in plan.operands + plan.outputs:
@@ -92,14 +98,14 @@ def _cycles(plan: Plan, tiling: Tiling, vector_bytes: int) -> float:
             is_transposed = slot.tiled and (
                 slot.after > 1 if tiling.across_tile else slot.before > 1
             )
-            cycles += count * (1 if is_transposed else 4 / tiling.lanes) + 8
+            cycles += passes * (count * (1 if is_transposed else 4 / tiling.lanes) + 8)
 
     # A step cycles through its buffers, so if they overflow a cache, all come from the next.
     buffers = {e.buffer for s in statements for e in (*s.reads, s.target) if not e.lookups}
     buffers -= set(plan.next_states)  # most are written over the old states
     touched = sum(layout.elements(buffer, tiling) for buffer in buffers) * size
-    cycles += (touched > _FIRST_CACHE) * touched / 64 + max(touched - _SECOND_CACHE, 0) / 24
-    plan.cycles[tiling] = cycles
+    from_far = (touched > _FIRST_CACHE) * touched / 64 + max(touched - _SECOND_CACHE, 0) / 24
+    plan.cycles[tiling, sizes.training] = cycles = cycles + from_far * (2 if backward else 1)
     return cycles
 
 
