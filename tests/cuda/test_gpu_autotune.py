@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 import rnnfuse
+from rnnfuse import disk_cache
 from rnnfuse.backends import cuda
 from rnnfuse.backends.gpu import autotune, comparison, worker
 from rnnfuse.backends.gpu.planner import KernelRejectedWarning
@@ -36,7 +37,7 @@ def _own_plans(monkeypatch):
     monkeypatch.setattr("rnnfuse.backends.triton.unavailable", lambda _: "left out")
     yield
     forget()
-    for path in autotune.plans.disk.folder().glob("plan-*"):
+    for path in disk_cache.folder().glob("plan-*"):
         path.unlink()
 
 

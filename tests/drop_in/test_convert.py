@@ -300,7 +300,9 @@ def test_int8_through_restore_is_the_stock_result(stock_class):
 
 def test_int8_lswm_is_the_published_models():
     published, tokens = PublishedModel(11, HIDDEN), torch.randint(11, (3, 6))
-    actual = quantised(rnnfuse.LSWM.from_module(published))(tokens)
+    model = quantised(rnnfuse.LSWM.from_module(published))
+    with pytest.warns(rnnfuse.EagerLoopWarning, match="called at every step"):
+        actual = model(tokens)
     assert_close(actual, quantised(published)(tokens))
     assert not torch.allclose(actual, published(tokens))
 
