@@ -558,3 +558,20 @@ def test_a_gradient_that_is_always_zero():
 
     gain, h, xs = leaf(1), leaf(2, 1), leaf(6, 2, 1)
     same(lambda scan: grads(scan(step, h, xs)[0], gain, xs))
+
+
+def test_softshrink_stops_an_infinite_gradient():
+    def program(scan):
+        final, _ = scan(lambda h, x: (F.softshrink(h) + x, h), h, torch.zeros(6, 2, 2))
+        return torch.autograd.grad(final, h, torch.full((2, 2), torch.inf))[0].isfinite()
+
+    h = torch.tensor([[0.1, 9], [-9, -0.2]], requires_grad=True)
+    same(program)
+
+
+def test_a_solve_under_autocast():
+    def step(h, x):
+        return h + x, torch.linalg.solve(h[..., None] * h[:, None] + WEIGHT, x @ WEIGHT)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        same(lambda scan: scan(step, torch.zeros(2, 3), torch.ones(6, 2, 3) / 4))

@@ -95,14 +95,28 @@ def _cosine_similarity(
     return (unit(x1) * unit(x2)).sum(dim)
 
 
+def _softshrink(fails: Fails, input: Tensor, lambd: float = 0.5) -> Tensor:
+    """PyTorch's own traces to `input * 0`, whose gradient is NaN for one that is not finite."""
+    if not isinstance(lambd, (int, float)) or lambd < 0:
+        return NotImplemented
+    zeros = markers.stop_gradient()(input) * 0  # or NaN
+    return torch.where(input.abs() > lambd, input - input.sign() * lambd, zeros)
+
+
+def _as_autocast_would(x: Tensor) -> Tensor:
+    """On a CPU it widens the operands of `solve` and `inv`, but not those of all their variants."""
+    widens = x.is_cpu and torch.is_autocast_enabled("cpu") and x.element_size() < 4
+    return x.float() if widens else x
+
+
 def _solve(fails: Fails, A: Tensor, B: Tensor, left: bool = True) -> Tensor:
-    solution, info = torch.linalg.solve_ex(A, B, left=left)
+    solution, info = torch.linalg.solve_ex(_as_autocast_would(A), _as_autocast_would(B), left=left)
     fails(info != 0)
     return solution
 
 
 def _inverse(fails: Fails, input: Tensor) -> Tensor:
-    inverse, info = torch.linalg.inv_ex(input)
+    inverse, info = torch.linalg.inv_ex(_as_autocast_would(input))
     fails(info != 0)
     return inverse
 
@@ -118,6 +132,7 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "normal": _normal,
     "gumbel_softmax": _gumbel_softmax,
     "cosine_similarity": _cosine_similarity,
+    "softshrink": _softshrink,
     "linalg_solve": _solve,
     "linalg_inv": _inverse,
     "inverse": _inverse,
