@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 import rnnfuse
 from rnnfuse.backends import selection
 from rnnfuse.backends.triton import generated, launch
+from rnnfuse.scan.compiler.nests.triton import BARRIER
 from rnnfuse.scan.runtime import build
 from tests.scan.test_nests import CASES
 from tests.triton_backend.offline import TARGETS
@@ -19,15 +20,40 @@ from tests.triton_backend.test_compiled import compiling  # noqa: F401
 pytestmark = pytest.mark.slow
 
 
+def assert_barriers_hold(ir, source):
+    """Triton copies and moves loads as it chooses layouts. Each still names its source line."""
+    locations = dict(re.findall(r"^(#loc\d*) = (.*)$", ir, re.MULTILINE))
+
+    def line_of(name):
+        place = re.search(r'>":(\d+):|(#loc\d+)\)+$', locations[name])
+        return int(place[1]) if place[1] else line_of(place[2])
+
+    pattern = r"\b(?:tt\.|ttg\.|gpu\.|buffer_)(load|store|barrier)\b.* loc\((#loc\d+)\)$"
+    found = [(verb, line_of(name)) for verb, name in re.findall(pattern, ir, re.MULTILINE)]
+    assert all(verb in source.splitlines()[line - 1] for verb, line in found if verb != "store")
+    assert {"load", "store"} <= {verb for verb, _ in found}
+    for k, (verb, line) in enumerate(found):
+        if verb == "barrier":
+            assert all(other < line for _, other in found[:k])
+            assert all(other > line for _, other in found[k + 1 :])
+        elif source.splitlines()[line - 2].strip() == BARRIER and verb == "store":
+            assert found[k - 1][0] == found[k + 1][0] == "barrier"
+
+
 def assembly(name, target_name, dtype=torch.float32):
     """Of the forward and the backward kernel of a step."""
-    target, found = TARGETS[target_name], []
+    target, found, sources = TARGETS[target_name], [], []
+
+    def untried(launches):
+        sources.append(launches[0].source)
+        return [generated.Launcher(each) for each in launches]
 
     class Compiled(BaseException):
         pass
 
     def compile_only(entry, _, grid, warps, arguments, constants):
         kernel = launch.compile_for(entry, target, warps, arguments, constants)
+        assert_barriers_hold(kernel.asm["ttgir"], sources[0])
         found.append(kernel.asm["ptx" if target.nvidia else "amdgcn"])
         if len(found) == 2:
             raise Compiled
@@ -39,6 +65,7 @@ def assembly(name, target_name, dtype=torch.float32):
     step, *tensors = CASES[name]()
     weights, init, xs = tree_map_only(torch.Tensor, trained, tensors)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Compiled):  # noqa: PT012
+        patch.setattr(generated, "tried", untried)
         patch.setattr(generated, "command", compile_only)
         patch.setattr(generated, "target_for", lambda _: target)
         patch.setattr(selection, "unavailable", lambda *_: None)
