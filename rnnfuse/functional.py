@@ -138,14 +138,14 @@ def _layers(
         checks.check_probability("dropout", dropout)
         checks.check_probability("recurrent_dropout", recurrent_dropout)
     options = CallOptions(
-        "states" if return_states else "output",
-        bool(bidirectional),
-        bool(batch_first),
-        bool(training),
-        dropout if training else 0.0,
-        recurrent_dropout if training else 0.0,
-        bool(recompute),
-        normalise,
+        returns="states" if return_states else "output",
+        bidirectional=bool(bidirectional),
+        batch_first=bool(batch_first),
+        training=bool(training),
+        dropout=dropout if training else 0.0,
+        recurrent_dropout=recurrent_dropout if training else 0.0,
+        recompute=bool(recompute),
+        normalise=normalise,
     )
     results = dispatch.run(cell, options, input, state, cell.flatten(weights), lengths, resets)
     return as_results(results, cell.states, return_states)

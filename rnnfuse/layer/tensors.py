@@ -27,6 +27,16 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
+def needs_copy(tensor_key: bytes) -> bool:
+    """Whether the tensors that `describe` gave this for must go through `readable`."""
+    return bool(tensor_key[0])
+
+
+def same_tensors(tensor_key: bytes, other: bytes) -> bool:
+    """Whether devices, dtypes and shapes are equal. Strides may differ."""
+    return tensor_key[1:] == other[1:]
+
+
 def readable(tensors: Sequence[Any], per_step: int = 0) -> list[Any]:
     """Described tensors whose memory holds their values, contiguously.
 
@@ -53,4 +63,4 @@ def admitted(tensors: Sequence[Any], per_step: int = 0) -> Sequence[Any]:
     tensor_key = describe(tensors, -1)
     if tensor_key is None:
         raise TypeError("the kernels take only plain, strided tensors")
-    return readable(tensors, per_step) if tensor_key[0] else tensors
+    return readable(tensors, per_step) if needs_copy(tensor_key) else tensors

@@ -19,7 +19,7 @@ from rnnfuse.cells import Cell, Parameters
 from rnnfuse.layer import BackendUnavailable, Layer, Results, loop
 from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.layer.quantised import NO_EXPORT, dequantised, is_quantised
-from rnnfuse.layer.tensors import describe
+from rnnfuse.layer.tensors import describe, needs_copy
 from rnnfuse.runtime import composed, precision, reporting, routing
 from rnnfuse.runtime.autograd import node, transformable
 from rnnfuse.runtime.baseline.modules import Baseline, baseline_of
@@ -107,7 +107,7 @@ def run(
     try:
         cached = _prepared.get(signature)
         if cached is None:
-            cached = _first_call(Call(*arguments), bool(tensor_key[0]), beat_cudnn)
+            cached = _first_call(Call(*arguments), tensor_key, beat_cudnn)
             cached = _prepared.setdefault(signature, cached)
         route, spec, prepared, baseline = cached
         if prepared is not None:
@@ -126,7 +126,7 @@ def run(
 _run_outside_graph = outside_graph(run)
 
 
-def _first_call(call: Call, needs_copy: bool, beat_cudnn: bool) -> _Cached:
+def _first_call(call: Call, tensor_key: bytes, beat_cudnn: bool) -> _Cached:
     if len(_prepared) >= _MOST_PREPARED:
         _prepared.clear()
     checked = check(call)
@@ -135,7 +135,7 @@ def _first_call(call: Call, needs_copy: bool, beat_cudnn: bool) -> _Cached:
     reporting.report(call.cell.name, route, checked.tensors[0])
     if route.target != "kernels":
         return _Cached(route, checked.spec)
-    prepared = PreparedCall(checked, route.backend, needs_copy=needs_copy)
+    prepared = PreparedCall(checked, route.backend, needs_copy=needs_copy(tensor_key))
     if beat_cudnn:
         return _Cached(route, checked.spec, prepared)
     baseline = baseline_of(prepared, checked.layout.batch.steps)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rnnfuse.layer import Layer, Results
 from rnnfuse.layer.quantised import INFERENCE_ONLY
-from rnnfuse.layer.tensors import describe, readable
+from rnnfuse.layer.tensors import describe, needs_copy, readable, same_tensors
 from rnnfuse.runtime.autograd import higher, transformable
 from rnnfuse.runtime.autograd.higher import Tensors
 from rnnfuse.torch_private import bare_apply, is_plain_mode, will_be_used, write_count
@@ -48,21 +48,24 @@ class rnnfuse_call(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, layout, everything = ctx.call, ctx.layout, ctx.saved_tensors
         wanted = ctx.needs_input_grad[2:]
         tensors, saved = everything[: len(wanted)], everything[len(wanted) :]
         tensor_key = describe(everything, -1) if is_plain_mode() else None
-        unchanged = tensor_key and tensor_key[1:] == ctx.tensor_key[1:]
-        if unchanged and not torch.is_grad_enabled() and (upstream := describe(grads, -1)):
-            if tensor_key and tensor_key[0]:
+        unchanged = tensor_key is not None and same_tensors(tensor_key, ctx.tensor_key)
+        if unchanged and not torch.is_grad_enabled() and (grads_key := describe(grads, -1)):
+            if tensor_key and needs_copy(tensor_key):
                 tensors, saved = readable(tensors, 1), readable(saved)
-            grads = readable(grads, call.sequences) if upstream[0] else grads  # type: ignore
-            return None, None, *call.backward(layout, tensors, saved, grads, wanted)
+            upstream = readable(grads, call.sequences) if needs_copy(grads_key) else grads
+            return None, None, *call.backward(layout, tensors, saved, upstream, wanted)
         # Gradients that will be differentiated again come from the reference. The operators take
         # batched ones, a transform, and a model or tape that has changed since forward.
-        run_layer: Any = partial(transformable.run_layer, backend=call.backend)
-        run_layer = higher.reference if unchanged and torch.is_grad_enabled() else run_layer
+        run_layer: Callable[[Layer], Results]
+        if unchanged and torch.is_grad_enabled():
+            run_layer = higher.reference
+        else:
+            run_layer = partial(transformable.run_layer, backend=call.backend)
         recompute = partial(call.recompute, layout, saved, run_layer)
         return None, None, *higher.vjp(recompute, tensors, will_be_used(ctx, tensors), grads)
 
@@ -87,7 +90,7 @@ class rnnfuse_stock_call(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[3 + len(grads) :]
         ordinary = is_plain_mode() and not torch.is_grad_enabled() and describe(grads, -1)
         if ordinary and not write_count(ctx.watched):
@@ -106,7 +109,7 @@ class rnnfuse_quantised_call(torch.autograd.Function):
         return call.forward(layout, tensors, None)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> NoReturn:
+    def backward(ctx: Any, *grads: Tensor | None) -> NoReturn:
         raise RuntimeError(f"{INFERENCE_ONLY}, and has no gradient: train the float32 model")
 
 

@@ -46,15 +46,15 @@ class Signature(NamedTuple):
             next(given) if present else None for present in self.present[1 + cell.states :]
         )
         return Layer(
-            cell,
-            Batch(self.steps, self.size, self.batch_first, batch_sizes, lengths, restarts),
-            tensors[0],
-            tensors[1 : 1 + cell.states],
-            cell.by_direction(parameters),
-            dropout_mask,
-            self.reverse,
-            self.return_states,
-            self.tf32,
+            cell=cell,
+            batch=Batch(self.steps, self.size, self.batch_first, batch_sizes, lengths, restarts),
+            x=tensors[0],
+            initial=tensors[1 : 1 + cell.states],
+            parameters=cell.by_direction(parameters),
+            dropout_mask=dropout_mask,
+            reverse=self.reverse,
+            return_states=self.return_states,
+            tf32=self.tf32,
         )
 
     @property
@@ -98,18 +98,18 @@ def flatten(layer: Layer, backend: str, recompute: bool) -> tuple[Signature, lis
     if is_exporting():  # for inference; its backward runs forward again
         save = False
     signature = Signature(
-        layer.cell.name,
-        backend,
-        batch.steps,
-        batch.size,
-        [tensor is not None for tensor in optional],
-        batch.batch_first,
-        layer.reverse,
-        layer.return_states,
-        layer.tf32,
-        recompute,
-        save,
-        BUILD,
-        layer.parameters[0][1].dtype != layer.x.dtype,  # type: ignore[union-attr]
+        cell=layer.cell.name,
+        backend=backend,
+        steps=batch.steps,
+        size=batch.size,
+        present=[tensor is not None for tensor in optional],
+        batch_first=batch.batch_first,
+        reverse=layer.reverse,
+        return_states=layer.return_states,
+        tf32=layer.tf32,
+        recompute=recompute,
+        save=save,
+        build=BUILD,
+        autocast=layer.parameters[0][1].dtype != layer.x.dtype,  # type: ignore[union-attr]
     )
     return signature, tensors
