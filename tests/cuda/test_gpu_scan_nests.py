@@ -89,7 +89,7 @@ def test_a_bad_kernel_stays_in_the_child(variable, verb, monkeypatch, tmp_path):
         with recording("triton") as ran, pytest.warns(EagerLoopWarning) as warned:
             assert_agree(train(module, xs.cuda()), by_the_loop(twin, xs))
         (warning,) = warned
-        assert re.search(rf"trial in a child process \(it {verb}", str(warning.message))
+        assert re.search(rf"test run in a child process \(it {verb}", str(warning.message))
         assert not ran
         forget_programs()
         generated._problems.clear()

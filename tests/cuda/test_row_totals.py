@@ -46,8 +46,8 @@ def force(monkeypatch, backend, tiling, seed=0, tf32=False):
         return ResidentKernel(Tiling(problem._replace(tf32=tf32), *tiling), device)
 
     class OneKernel(KernelBackend):
-        def prepare(self, kind):
-            return KernelBackend(kernel_for(Problem.of(kind))).prepare(kind)
+        def prepare(self, spec):
+            return KernelBackend(kernel_for(Problem.of(spec))).prepare(spec)
 
     forget_programs()  # a program keeps its kernels
     contract._prepared.cache_clear()

@@ -136,7 +136,7 @@ def test_empty_batch(cell):
 
 @pytest.mark.parametrize(("directions", "products"), [(1, 3), (2, 4)])
 def test_weights_gradients_share_products(directions, products):
-    kind = LayerSpec.of(Case("lswm", 2, 1, 8, input_size=3, directions=directions).build()[0])
-    layout = GradientLayout(kind, EmittedColumns.of(kind.cell, sums_vectors=True))
-    recurrence = recurrence_of(kind, Pass(True, False, None, None, True, True))
+    spec = LayerSpec.of(Case("lswm", 2, 1, 8, input_size=3, directions=directions).build()[0])
+    layout = GradientLayout(spec, EmittedColumns.of(spec.cell, sums_vectors=True))
+    recurrence = recurrence_of(spec, Pass(True, False, None, None, True, True))
     assert len(layout.of_matrices(recurrence)) == products

@@ -25,9 +25,9 @@ from rnnfuse.backends.triton.target import target_for
 from rnnfuse.layer import BackendUnavailable
 from rnnfuse.triton_kernels import nests
 
-TRIAL_STEPS = 3
+TEST_RUN_STEPS = 3
 
-_problems: dict[str, str] = {}  # by a trial's file. That of kernels that have passed is empty.
+_problems: dict[str, str] = {}  # by the file of a test run; empty if the kernels passed
 
 
 class Launch(NamedTuple):
@@ -40,7 +40,7 @@ class Launch(NamedTuple):
     warps: int
     batch: int
     dtypes: Sequence[torch.dtype]
-    trial_sizes: Sequence[int]  # of each tensor, in elements, for `TRIAL_STEPS`
+    test_run_sizes: Sequence[int]  # of each tensor, in elements, for `TEST_RUN_STEPS`
 
 
 class Launcher:
@@ -64,21 +64,20 @@ class Launcher:
 
 
 def tried(launches: Sequence[Launch]) -> list[Launcher]:
-    """Raises `BackendUnavailable` unless the kernels, which have one source, pass their trial."""
+    """Raises `BackendUnavailable` unless the kernels, of one source, pass a test run."""
     first = launches[0]
     if first.device.type != "cpu":  # as with the layers, interpreted kernels need none
-        file = (
-            f"trial-{disk_cache.digest(first.source, first.warps, plan.platform_of(first.device))}"
-        )
+        key = disk_cache.digest(first.source, first.warps, plan.platform_of(first.device))
+        file = f"test-run-{key}"
         if file not in _problems:
             with autotune.locked(file):
-                _problems[file] = _problem(file, _Trial(launches))
+                _problems[file] = _problem(file, _TestRun(launches))
         if _problems[file]:
             raise BackendUnavailable(_problems[file])
     return [Launcher(launch) for launch in launches]
 
 
-class _Trial(OnDevice):
+class _TestRun(OnDevice):
     def __init__(self, launches: Sequence[Launch]) -> None:
         super().__init__(launches[0].device)
         self._launches = launches
@@ -97,30 +96,30 @@ class _Trial(OnDevice):
                 (torch.rand if dtype.is_floating_point else torch.zeros)(
                     size, dtype=dtype, device=self.device
                 )
-                for dtype, size in zip(launch.dtypes, launch.trial_sizes, strict=True)
+                for dtype, size in zip(launch.dtypes, launch.test_run_sizes, strict=True)
             ]
-            launcher(TRIAL_STEPS, tensors)
+            launcher(TEST_RUN_STEPS, tensors)
             self.wait()
 
 
-def _problem(file: str, trial: _Trial) -> str:
+def _problem(file: str, test_run: _TestRun) -> str:
     """What a kernel does is stored. What the machine does is remembered by this process alone."""
     if (stored := disk_cache.read(file)) is not None:
         return stored.decode()
     try:
-        problem = _run_in_child(trial)
+        problem = _run_in_child(test_run)
     except Interrupted:
-        raise BackendUnavailable("the trial of its kernel was interrupted") from None
+        raise BackendUnavailable("the test run of its kernel was interrupted") from None
     except WorkerError as error:
         return f"its kernel cannot be tried in a child process ({error})"
-    problem = problem and f"its kernel failed a trial in a child process ({problem})"
+    problem = problem and f"its kernel failed a test run in a child process ({problem})"
     disk_cache.write(file, problem.encode())
     return problem
 
 
-def _run_in_child(trial: _Trial) -> str:
+def _run_in_child(test_run: _TestRun) -> str:
     """Raises `WorkerError` where the machine is at fault, and not the kernel."""
-    with closing(ChildWorker(trial, autotune.timeout())) as worker:
+    with closing(ChildWorker(test_run, autotune.timeout())) as worker:
         if failure := worker.run(partial(guarded, methodcaller("open"))):
             raise WorkerError(failure.reason)
         for method, subject in (("compile", "its compiler"), ("launch", "it")):

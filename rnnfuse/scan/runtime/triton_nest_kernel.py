@@ -99,7 +99,7 @@ class PreparedTritonNests(PreparedPlan[_Compiled]):
         return triton_kernel.kernels(self._plan, passes, options)
 
     def _compile(self, wanted: tuple[bool, ...] | None) -> _Compiled:
-        from rnnfuse.backends.triton.generated import TRIAL_STEPS, Launch, tried
+        from rnnfuse.backends.triton.generated import TEST_RUN_STEPS, Launch, tried
 
         _require_size(max(self._settings.batch, self._tasks))
         passes = self._plan.passes(wanted)
@@ -111,10 +111,12 @@ class PreparedTritonNests(PreparedPlan[_Compiled]):
         layouts = {each.slot: each for each in self.operands + self.states + self.outputs}
         # `failed`, `saved` and `scratch`
         dtypes = [torch.int64, torch.uint8, torch.uint8]
-        sizes = [1, self.saved_bytes(compiled, TRIAL_STEPS), self._tasks * source.scratch_bytes]
+        sizes = [1, self.saved_bytes(compiled, TEST_RUN_STEPS), self._tasks * source.scratch_bytes]
 
         def launch(name: str, slots: list[Slot]) -> Launch:
-            counts = [math.prod(layouts[s].shape) * (TRIAL_STEPS if s.varies else 1) for s in slots]
+            counts = [
+                math.prod(layouts[s].shape) * (TEST_RUN_STEPS if s.varies else 1) for s in slots
+            ]
             if name == BACKWARD and (backward := passes.backward):
                 written = len(backward.state_grads + backward.operand_grads)
                 for k in range(len(slots) - written, len(slots)):
@@ -127,7 +129,7 @@ class PreparedTritonNests(PreparedPlan[_Compiled]):
                 warps=self._tiling.warps,
                 batch=self._settings.batch,
                 dtypes=dtypes + [layouts[slot].dtype for slot in slots],
-                trial_sizes=sizes + counts,
+                test_run_sizes=sizes + counts,
             )
 
         return compiled._replace(launchers=[*tried([launch(*pair) for pair in tensors.items()])])
