@@ -25,6 +25,7 @@ def expected_reasons():
         reasons |= {
             "needs real clocks",
             "needs TF32",
+            "there the loop's own error ends the use of the GPU",
             "this GPU has no such clusters",
             "the idle driver needs the real one to be absent",
         }
