@@ -157,7 +157,7 @@ def check(seed):
     """Returns how many steps were fused."""
     text, rng, path = source(seed), random.Random(-seed), f"<random loop {seed}>"
     linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
-    namespace = {"torch": torch, "B": B, "H": H, "__name__": "random_loop"}
+    namespace = {"torch": torch, "B": B, "H": H}
     exec(compile(text, path, "exec"), namespace)
     function = namespace["loop"]
     fused = rnnfuse.fuse(function)
@@ -186,9 +186,9 @@ def _tried(function, arguments):
 
 
 def main(seed, seconds):
-    deadline, counts, failures = time.process_time() + seconds, [], 0
+    deadline, counts, failures = time.monotonic() + seconds, [], 0
     with mock.patch.object(dispatch, "_gains", return_value=True):
-        while time.process_time() < deadline:
+        while time.monotonic() < deadline:
             try:
                 counts.append(check(seed))
             except Exception:

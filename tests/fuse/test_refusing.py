@@ -179,7 +179,7 @@ def alternates(x, h):
     return h
 
 
-@refused("random number")
+@refused("random")
 def draws_in_python(x, h):
     random.seed(0)
     for a in x:
