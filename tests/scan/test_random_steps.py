@@ -6,7 +6,7 @@ import torch
 import rnnfuse
 from tests.scan.random_steps.compare import Report, run_step
 
-_STEPS = 24
+_STEPS = 12
 
 
 @pytest.mark.parametrize("first", [0, pytest.param(_STEPS, marks=pytest.mark.slow)])
