@@ -61,20 +61,21 @@ def translate(site: Site, scope: Scope, steps: Steps, start: int) -> Plan:
 
 
 def _step(site: Site, plan: Plan, body: list[ast.stmt]) -> ast.FunctionDef:
+    # The user's names go in after `hidden`, which would rename any that is like one of ours.
     carried = f"({''.join(name + ', ' for name in plan.carried)})"
     before = f"""
 _entered = _rnnfuse_traced.enter(_carrier, _state)
-{carried} = _entered.variables
+CARRIED = _entered.variables
 _ys = [{"[], " * len(plan.outputs)}]
 for _once in (0,): pass  # which gives `continue` its meaning
 """
-    after = f"return _rnnfuse_traced.leave(_carrier, _entered, {carried}, _ys)"
-    start = statements(hidden(before), site.loop)
+    after = "return _rnnfuse_traced.leave(_carrier, _entered, CARRIED, _ys)"
+    start = statements(hidden(before).replace("CARRIED", carried), site.loop)
     next(names.blocks(start[-1])).extend(body)
     # `_is_retry` is not read. It makes `scan` remember the failures of a first try apart.
-    arguments = ", ".join(["_is_retry", "_carrier", *plan.invariant, "_state", "_x"])
-    end = statements(hidden(after), site.loop)
-    return function_of(hidden(f"def step({arguments})"), start + end, site.loop)
+    arguments = ", ".join([hidden("_is_retry, _carrier"), *plan.invariant, hidden("_state, _x")])
+    end = statements(hidden(after).replace("CARRIED", carried), site.loop)
+    return function_of(f"def step({arguments})", start + end, site.loop)
 
 
 class _Translator(Expressions):
@@ -85,7 +86,7 @@ class _Translator(Expressions):
         if item is Tensor and not isinstance(target, (ast.Starred, ast.Subscript)):
             self._plan.indexes_tensor = True
             value = self._input(column := next(columns), f"column {column}", target)
-            return statements("TARGET = VALUE", target, TARGET=target, VALUE=value)
+            return statements("TARGET = VALUE", target, TARGET=self.visit(target), VALUE=value)
         if item is int and isinstance(target, ast.Name):
             self._set_number(target, expression(f"_column_{next(columns)}", target))
         elif isinstance(item, tuple) and len(parts := getattr(target, "elts", ())) == len(item):
