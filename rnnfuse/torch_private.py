@@ -798,3 +798,8 @@ def pack_rows(padded: Tensor, lengths: Tensor) -> Tensor:
 
 def optional_tensor_type() -> Any:
     return torch._C.OptionalType.ofTensor()
+
+
+def reshaped(tensor: Tensor, shape: list[int]) -> Tensor:
+    """A view that autograd takes for a new tensor. Nothing else may use `tensor` afterwards."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnfuse.torch_private import write_count
+from rnnfuse.torch_private import reshaped, write_count
 
 
 class Rows:
@@ -18,12 +18,14 @@ class Rows:
 
     def __init__(self, tensor: Tensor, last: Tensor | None) -> None:
         self.tensor, self._last = tensor, last
-        self._version = None if last is None or last.is_inference() else write_count(last)
+        self._history = _history(last)
         self._items: list[Tensor] | None = None
 
     def items(self) -> list[Tensor]:
         if self._items is None:
-            self._items = list(_unbound(self.tensor))
+            # The items were made by the loop, whatever the mode is when they are first looked at.
+            with torch.inference_mode(self.tensor.is_inference()), torch.enable_grad():
+                self._items = list(_unbound(self.tensor))
             if self._last is not None:
                 self._items[-1] = self._last
         return self._items
@@ -33,9 +35,16 @@ class Rows:
         last = self._last
         if self._items is not None:
             return torch.stack(self._items)
-        if last is None or (self._version is not None and write_count(last) == self._version):
+        if last is None or (self._history is not None and _history(last) == self._history):
             return self.tensor
         return torch.cat([self.tensor[:-1], last[None]])
+
+
+def _history(tensor: Tensor | None) -> tuple[int, object, bool] | None:
+    """Changes with a write, `detach_` or `requires_grad_`. `None` if writes are not counted."""
+    if tensor is None or tensor.is_inference():
+        return None
+    return write_count(tensor), tensor.grad_fn, tensor.requires_grad
 
 
 def _unbound(tensor: Tensor) -> Sequence[Tensor]:
@@ -51,7 +60,7 @@ def items_of(output: Any, steps: int) -> Sequence[Any]:
         return output.items()
     if not output:
         return [output] * steps
-    make = getattr(output, "_make", tuple)
+    make = getattr(output, "_make", type(output))
     return list(map(make, zip(*[items_of(part, steps) for part in output], strict=True)))
 
 
@@ -73,5 +82,10 @@ def joined(join: Callable[..., Any], items: Any, /, *args: Any, **kwargs: Any) -
         if -rank <= dim < rank and all(part.shape[1:] == parts[0].shape[1:] for part in parts[1:]):
             dim %= rank
             whole = torch.cat([part.movedim(0, dim) for part in parts] if dim else parts, dim)
-            return whole.contiguous() if join is torch.stack else whole.flatten(dim, dim + 1)
+            if join is torch.stack:
+                return whole.contiguous()
+            return reshaped(
+                whole.contiguous(),
+                [*whole.shape[:dim], whole.shape[dim : dim + 2].numel(), *whole.shape[dim + 2 :]],
+            )
     return join(expanded(items), *args, **kwargs)

@@ -165,6 +165,8 @@ def _private_lists(loop: ast.For, path: Sequence[ast.stmt]) -> frozenset[str]:
     """The lists that the loop appends to and that, until it ends, only their variable refers to."""
     *_, (block, place) = _around(loop, path)
     function = path[0]
+    if any(getattr(node, "attr", None) == "data" for node in ast.walk(function)):
+        return frozenset()  # `Rows` cannot see a write through `.data` to its last item
     loops = [node for node in ast.walk(function) if isinstance(node, (ast.For, ast.While))]
     shared = _captured(_function_body(path))
     declared = (ast.Global, ast.Nonlocal)

@@ -31,3 +31,48 @@ def test_the_last_of_two_equal_targets_wins():
         return h
 
     assert steps_fused(twice) == T
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_look_at_the_outputs_without_gradients_keeps_theirs(mode):
+    def logged(x, h):
+        outputs = []
+        for a in x:
+            h = h + a
+            outputs.append(h)
+        with mode():
+            count = len(outputs)
+        return torch.stack(outputs), count
+
+    assert steps_fused(logged) == T
+
+
+def test_the_last_state_is_the_last_output():
+    def detached(x, h):
+        outputs = []
+        for a in x:
+            h = h + a
+            outputs.append(h)
+        h.detach_()
+        return torch.stack(outputs), torch.cat(outputs).detach_()
+
+    def cleared(x, h):
+        outputs = []
+        for a in x:
+            h = h + a
+            outputs.append(h)
+        h.data.zero_()
+        return torch.stack(outputs)
+
+    assert steps_fused(detached) == steps_fused(cleared) == T
+
+
+def test_an_operators_named_results_keep_their_names():
+    def best(x, h):
+        outputs = []
+        for a in x:
+            h = h + a
+            outputs.append(h.max(1))
+        return outputs[3].values, outputs[3].indices
+
+    assert steps_fused(best) == T
