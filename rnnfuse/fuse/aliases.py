@@ -11,6 +11,7 @@ from torch import Tensor
 from rnnfuse.fuse.plan import Plan, Span
 from rnnfuse.fuse.scope import Scope
 from rnnfuse.fuse.sharing import Sharing
+from rnnfuse.fuse.site import Site
 from rnnfuse.fuse.snapshot import tensors_in
 from rnnfuse.fuse.state import State, Unsettled, memory
 from rnnfuse.fuse.translate import KEEP_IT, READS_OUTPUT
@@ -51,13 +52,34 @@ def check_writes(plan: Plan, span: Span, state: State, shared: Sharing, found: F
     used: list[Any] = [*state.tensors, *targets, *found.captured.externals(found.arguments)]
     for source in (*plan.sources(span), *span.steps.columns):
         used += source if isinstance(source, (list, tuple)) else [source]
+    used += state.not_carried
     identities = list(map(_identity, used))
     written = [state.tensors[k] for k in state.written] + list(tensors_in(targets))
     is_shared = not shared.shared.isdisjoint(state.written)
     is_shared |= any(identities.count(_identity(tensor)) > 1 for tensor in written)
+    is_shared |= any(map(_overlaps_itself, tensors_in(targets)))
     if is_shared or any(tensor.is_leaf and tensor.requires_grad for tensor in written):
         problem = "the loop writes in place to a tensor that it also uses in another way"
         raise Unfusable(problem, f"Compute a new tensor. {KEEP_IT}")
+
+
+def check_later_writes(site: Site, scope: Scope, inputs: tuple[Tensor, ...], found: Found) -> None:
+    """Backward may read any input or weight again, even one that the loop's own would not."""
+    read = [*inputs, *found.captured.externals(found.arguments)]
+    written = [value for value in map(scope.value, site.written_after) if isinstance(value, Tensor)]
+    if not set(map(_identity, read)).isdisjoint(map(_identity, written)):
+        problem = "later code writes in place to a tensor that the loop reads"
+        raise Unfusable(problem, "Compute a new tensor there.")
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two of its elements may have one address, as after `expand` or `unfold`."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
 
 
 def _identity(value: object) -> int:

@@ -71,6 +71,8 @@ class Attempt:
         shared = sharing.of(lookup.found)
         aliases.check_outputs(shared, self._watched)
         aliases.check_writes(self._plan, self._span, self.state, shared, lookup.found)
+        if self._site.written_after and torch.is_grad_enabled():
+            aliases.check_later_writes(self._site, self._scope, inputs, lookup.found)
 
         span = self._span
         if self._needs_last_step(shared):
@@ -111,9 +113,9 @@ class Attempt:
     def _look_up(self, inputs: tuple[Tensor, ...]) -> _Call:
         assert self._plan.step is not None
         state, span = self.state, self._span
-        init = list(state.tensors)
-        for k in state.written:  # backward may read these, and `State.store` changes them
-            init[k] = init[k].clone()
+        # Backward may read the first state, which `State.store` or later code may change in place.
+        needs_copy = state.written or torch.is_grad_enabled()
+        init = [tensor.clone() for tensor in state.tensors] if needs_copy else state.tensors
         given = Arguments(tuple(init), inputs, length=span.stop - span.start)
         step = partial(self._plan.step, self._watched > 0, state.carrier, *self._invariants)
         if (lookup := dispatch.look_up(step, given, self._judge, self._check_lazy)) is None:

@@ -3,8 +3,10 @@
 import ast
 import textwrap
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from rnnfuse.fuse import names
+from rnnfuse.fuse.scope import getter
 from rnnfuse.fuse.source import Source
 from rnnfuse.scan.unfusable import Origin, Unfusable
 
@@ -39,6 +41,9 @@ class Site:
         self.read_by_later_steps = names.read_before_assigned(
             loop.body, names.assigned([loop.target]), with_completes=True
         )
+        written = _written_after(loop, path, self.assigned)
+        getters = (getter(node, self.local_names, source.class_name) for node in written)
+        self.written_after = [get for get in getters if get]
         self.private_lists = _private_lists(loop, path)
         self.refusal = next(self._refusals(path), None)
 
@@ -108,6 +113,34 @@ def _read_after(loop: ast.For, path: Sequence[ast.stmt]) -> frozenset[str]:
         elif not isinstance(outer, (ast.If, ast.With)):
             found |= names.reads(outer)
     return frozenset(found)
+
+
+def _written_after(
+    loop: ast.For, path: Sequence[ast.stmt], assigned: frozenset[str]
+) -> Iterator[ast.expr]:
+    """What the statements after the loop change in place, of the values that it starts with."""
+    rebound = set(assigned)
+    later = [block[place + 1 :] for block, place in _around(loop, path)]
+    for statement in chain(loop.orelse, *reversed(later)):
+        for written in filter(None, map(_written_by, ast.walk(statement))):
+            if rebound.isdisjoint(names.reads(written) | names.assigned([written])):
+                yield written
+        if isinstance(statement, ast.Assign):
+            rebound |= names.assigned(statement.targets)
+
+
+def _written_by(node: ast.AST) -> ast.expr | None:
+    """`a`, for `a += b`, `a[k] = b` and `a[k].add_(b)`."""
+    match node:
+        case ast.AugAssign(written) | ast.Subscript(written, _, ast.Store()):
+            pass
+        case ast.Call(ast.Attribute(written, method)) if method.endswith("_"):
+            pass
+        case _:
+            return None
+    while isinstance(written, ast.Subscript):
+        written = written.value
+    return written
 
 
 def _function_body(path: Sequence[ast.stmt]) -> list[ast.stmt]:

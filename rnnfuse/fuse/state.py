@@ -9,7 +9,7 @@ from rnnfuse import torch_private
 from rnnfuse.fuse import traced
 from rnnfuse.fuse.plan import Plan
 from rnnfuse.fuse.scope import Scope, Unknown
-from rnnfuse.fuse.snapshot import Snapshot
+from rnnfuse.fuse.snapshot import Snapshot, tensors_in
 from rnnfuse.fuse.traced import Accumulated, Carrier, Nested, Overwritten, Rebound, Same, Slot
 from rnnfuse.scan.unfusable import Unfusable
 from rnnfuse.torch_private import SideEffect
@@ -39,7 +39,10 @@ class State:
             variables.append(self._layout(name, scope.variables.get(name, Unknown), old))
         slots = []
         self.in_slots: list[Any] = []
+        self.not_carried: list[Tensor] = []  # the tensors of the slots that are left out
         for number, change in enumerate(before.changes() if before else ()):
+            if number in left_out:
+                self.not_carried += tensors_in([change.new])
             layout = None if number in left_out else self._layout(number, change.new, change.old)
             slots.append(Slot(change.holder, change.key, layout))
             self.in_slots.append(change.new)

@@ -76,3 +76,69 @@ def test_an_operators_named_results_keep_their_names():
         return outputs[3].values, outputs[3].indices
 
     assert steps_fused(best) == T
+
+
+def test_the_first_state_may_be_overwritten_before_backward():
+    class Streaming(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("h", torch.randn(B, H))
+
+        def forward(self, x):
+            h = self.h
+            for a in x:
+                h = torch.sin(h + a)
+            self.h.copy_(h.detach())
+            return h
+
+    assert check_module(Streaming(), sequence()) == T
+
+
+def test_an_input_or_a_weight_may_be_overwritten_before_backward():
+    def residual(x, h):
+        x = x * 2
+        for a in x:
+            h = torch.sin(h + a)
+        x += h
+        return x
+
+    def cleared(x, h):
+        bias = x[0] * 2
+        for a in x:
+            h = torch.sin(h + a + bias)
+        bias[0].zero_()
+        return h
+
+    def rebound(x, h):
+        for a in x:
+            h = torch.sin(h + a)
+        x = x + h
+        x += 1
+        return x
+
+    assert list(map(steps_fused, [residual, cleared, rebound])) == [0, 0, T]
+
+
+def test_overlapping_places_are_written_in_the_loops_order():
+    def overlapping(x, h):
+        out = torch.zeros(B, T + H - 1)
+        windows = out.unfold(1, H, 1)
+        for t in reversed(range(T)):
+            h = h + x[t].detach()
+            windows[:, t] = h
+        return out
+
+    assert steps_fused(overlapping) == 0
+
+
+def test_a_state_that_an_attribute_holds_is_changed_there_too():
+    def kept(x, h):
+        holder = nn.Module()
+        for a in x:
+            h += a
+            h = h * 0.5
+            if not hasattr(holder, "first"):
+                holder.first = h
+        return h, holder.first
+
+    steps_fused(kept)
