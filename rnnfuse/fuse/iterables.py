@@ -1,5 +1,6 @@
 """What a loop iterates over, in a form that can give many steps at once or skip them."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, islice
 from operator import is_not
@@ -90,7 +91,7 @@ class _Enumerated(Steps):
 
 def understood(iterable: Any) -> Steps | None:
     if type(iterable) is range:
-        return _Range(iterable)
+        return None if iterable[sys.maxsize :] else _Range(iterable)  # `len` would overflow
     if isinstance(iterable, Steps):
         return iterable
     if _has_rows(iterable):

@@ -11,6 +11,7 @@ from rnnfuse.fuse.plan import Plan
 from rnnfuse.fuse.scope import Scope, Unknown
 from rnnfuse.fuse.snapshot import Snapshot, tensors_in
 from rnnfuse.fuse.traced import Accumulated, Carrier, Nested, Overwritten, Rebound, Same, Slot
+from rnnfuse.layer.tensors import is_plain
 from rnnfuse.scan.unfusable import Unfusable
 from rnnfuse.torch_private import SideEffect
 
@@ -56,6 +57,9 @@ class State:
 
     def _layout(self, owner: str | int, value: Any, old: Any) -> Any:
         if isinstance(value, Tensor):
+            if not is_plain(value):
+                problem = "the loop's state is sparse, or of a tensor subclass"
+                raise Unsettled(problem, "Carry plain tensors.")
             self.kinds.append(self._kind(owner, value, old))
             self.tensors.append(value)
             self.owners.append(owner)
@@ -80,7 +84,7 @@ class State:
 
     def _kind(self, owner: str | int, tensor: Tensor, old: Any) -> type:
         is_augmented = owner in self._plan.augmented
-        if self._before is None or not isinstance(old, Tensor):
+        if self._before is None or not (isinstance(old, Tensor) and is_plain(old)):
             if is_augmented:
                 raise Unsettled(f"the loop may change `{owner}` in place")
             return Rebound

@@ -231,6 +231,13 @@ def copied(value: Any) -> Any:
     return value.clone()
 
 
+def holder(value: Any) -> Any:
+    """An object whose attribute the step assigns. `scan`'s results would not have it."""
+    if isinstance(value, Tensor):
+        _refuse("the loop sets an attribute of a tensor")
+    return value
+
+
 def other_branch() -> None:
     _refuse("the loop changes what one of its own tests reads")
 

@@ -55,6 +55,8 @@ def translate(site: Site, scope: Scope, steps: Steps, start: int) -> Plan:
     stores = [node for node in members if isinstance(node.ctx, ast.Store)]
     plan.assigns_members = any(names.reads(node.value) & set(plan.invariant) for node in stores)
     plan.needs_first_step |= plan.assigns_members
+    if site.refusal:  # it may `break` early, so its tests are not worked out for every step
+        plan.tests.clear()
     if plan.refusal is None:
         plan.step = site.source.function(_step(site, plan, body))
     return plan
@@ -184,6 +186,8 @@ class _Translator(Expressions):
             is_plain = self._is_certain and isinstance(part, ast.Name)
             if is_plain and formulas.uses_number(value) and (number := formulas.expanded(value)):
                 numbers.append((part, number))
+                # A tuple is always true, so this leaves to Python only a step at which it raises.
+                formulas.truth(expression("(VALUE,)", node, VALUE=value))
                 values[k] = expression("_rnnfuse_traced.Number", node)
         if isinstance(node.targets[0], ast.Name):
             node.value = values[0]

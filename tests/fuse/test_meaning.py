@@ -142,3 +142,54 @@ def test_a_state_that_an_attribute_holds_is_changed_there_too():
         return h, holder.first
 
     steps_fused(kept)
+
+
+def tagged(x, h):
+    for a in x:
+        h = h + a
+        h.tag = 1
+    return h, h.tag
+
+
+def made_leaves(x, h):
+    leaves = []
+    for a in x:
+        h = h + a.detach()
+        leaves.append((h + 1).requires_grad_())
+    return leaves
+
+
+def sparse(x, h):
+    h = h.to_sparse()
+    for _ in x:
+        h *= 2
+        h = h * 0.5
+    return h.to_dense()
+
+
+def endless(x, h):
+    for t in range(10**20):
+        h = h + x[t]
+        if t == 7:
+            break
+    for t in range(10**15):
+        if t >= 0:
+            break
+    return h
+
+
+@pytest.mark.parametrize("function", [tagged, made_leaves, sparse, endless])
+def test_it_runs_as_written(function):
+    assert steps_fused(function) == 0
+
+
+def test_unused_arithmetic_raises_at_its_step():
+    def dividing(x, h):
+        try:
+            for t in range(T):
+                _rate = 1 / (t - 7)
+                h = h + x[t]
+        except ZeroDivisionError:
+            return h, t
+
+    assert steps_fused(dividing) > 0
