@@ -3,6 +3,8 @@
 Setting methods on the instance would break pickling and `DataParallel`.
 """
 
+import dis
+import inspect
 from collections.abc import Callable
 from functools import cache
 from types import FunctionType, new_class
@@ -51,6 +53,10 @@ def _subclass(kind: type) -> _Subclass:
     if not (members or bases):
         return _Subclass(None, left)
 
+    if any(_calls_super_of_own_type(member) for member in vars(kind).values()):
+        reason = "it calls `super` with its instance's type, which would never end in a subclass"
+        return _Subclass(None, left | {kind.__name__: reason})
+
     as_written: Any = kind.__reduce_ex__
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -65,6 +71,18 @@ def _subclass(kind: type) -> _Subclass:
     except Exception as error:  # in its metaclass, or its `__init_subclass__`
         return _Subclass(None, left | {kind.__name__: f"it cannot be subclassed ({error})"})
     return _Subclass(fused, left)
+
+
+def _calls_super_of_own_type(member: Any) -> bool:
+    """`super(type(self), self)` or `super(self.__class__, self)`. `__init__` has already run."""
+    if not isinstance(member, FunctionType) or member.__name__ == "__init__":
+        return False
+    instructions = dis.get_instructions(inspect.unwrap(member))
+    loaded = [each.argval for each in instructions if each.opname.startswith(("LOAD", "CALL"))]
+    return any(
+        name == "super" and (first == "type" or (isinstance(first, str) and second == "__class__"))
+        for name, first, second in zip(loaded, loaded[1:], loaded[2:], strict=False)
+    )
 
 
 def fused_member(member: Any) -> Any:

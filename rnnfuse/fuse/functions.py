@@ -45,7 +45,10 @@ def fused(function: FunctionType, depth: int = _DEPTH) -> FunctionType | None:
         raise NoSource("it looks at its own variables by name")
     _Redirector(source, callees).generic_visit(source.definition)
     definition = rewritten(source)
-    new = source.function(definition)
+    try:
+        new = source.function(definition)
+    except SyntaxError as error:  # Python limits how deep blocks nest, and each loop becomes three
+        raise NoSource(f"it cannot be rewritten ({error.msg})") from None
     _fused.add(new.__code__)
     return _like(function, new)
 

@@ -1,5 +1,7 @@
 """Rare loops, and code after a loop, that could tell fused steps from Python's."""
 
+import runpy
+
 import pytest
 import torch
 from torch import nn
@@ -26,7 +28,7 @@ def test_variables_may_have_the_names_of_the_steps_own():
 
 def test_the_last_of_two_equal_targets_wins():
     def twice(x, h):
-        for a, a in enumerate(x):  # noqa: B007
+        for a, a in enumerate(x):
             h = h + a
         return h
 
@@ -193,3 +195,33 @@ def test_unused_arithmetic_raises_at_its_step():
             return h, t
 
     assert steps_fused(dividing) > 0
+
+
+def test_a_class_that_gives_super_its_own_type_is_left_alone():
+    class Total(nn.Module):
+        def forward(self, x):
+            h = x[0]
+            for a in x:
+                h = h + a
+            return h
+
+    class ByType(Total):
+        def forward(self, x):
+            return super(type(self), self).forward(x)
+
+    class ByClass(Total):
+        def forward(self, x):
+            return super(self.__class__, self).forward(x)
+
+    for kind in (ByType, ByClass):
+        with pytest.warns(rnnfuse.NotConvertedWarning, match="calls `super`"):
+            assert check_module(kind(), sequence()) == 0
+
+
+def test_loops_may_nest_deeply(tmp_path):
+    lines = ["def deep(n):", *["for a in n:"] * 15, "n = [a + 1]"]
+    path = tmp_path / "deep.py"
+    path.write_text("".join(f"{' ' * k}{line}\n" for k, line in enumerate(lines)) + " return n\n")
+    deep = runpy.run_path(str(path))["deep"]
+    with pytest.warns(rnnfuse.NotConvertedWarning, match="cannot be rewritten"):
+        assert rnnfuse.fuse(deep)([5]) == [6]
