@@ -16,6 +16,7 @@ from rnnfuse.fuse.snapshot import tensors_in
 from rnnfuse.fuse.state import State, Unsettled, memory
 from rnnfuse.fuse.translate import KEEP_IT, READS_OUTPUT
 from rnnfuse.layer.tensors import is_plain
+from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture.dynamo import Found
 from rnnfuse.scan.unfusable import Unfusable
 
@@ -63,9 +64,11 @@ def check_writes(plan: Plan, span: Span, state: State, shared: Sharing, found: F
         raise Unfusable(problem, f"Compute a new tensor. {KEEP_IT}")
 
 
-def check_later_writes(site: Site, scope: Scope, inputs: tuple[Tensor, ...], found: Found) -> None:
+def check_later_writes(site: Site, scope: Scope, given: Arguments, found: Found) -> None:
     """Backward may read any input or weight again, even one that the loop's own would not."""
-    read = [*inputs, *found.captured.externals(found.arguments)]
+    read = [*given.inputs, *found.captured.externals(found.arguments)]
+    if not any(tensor.requires_grad for tensor in (*given.init.tensors, *read)):
+        return
     written = [value for value in map(scope.value, site.written_after) if isinstance(value, Tensor)]
     if not set(map(_identity, read)).isdisjoint(map(_identity, written)):
         problem = "later code writes in place to a tensor that the loop reads"

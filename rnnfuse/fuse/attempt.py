@@ -72,7 +72,7 @@ class Attempt:
         aliases.check_outputs(shared, self._watched)
         aliases.check_writes(self._plan, self._span, self.state, shared, lookup.found)
         if self._site.written_after and torch.is_grad_enabled():
-            aliases.check_later_writes(self._site, self._scope, inputs, lookup.found)
+            aliases.check_later_writes(self._site, self._scope, given, lookup.found)
 
         span = self._span
         if self._needs_last_step(shared):
