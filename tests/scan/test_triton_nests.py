@@ -92,6 +92,21 @@ def test_lengths_reversed_and_recomputed_in_float64(name, passes):
     assert ("triton", "backward") in passes
 
 
+def test_a_sum_that_a_threshold_depends_on_has_a_fixed_order():
+    """By halves, the large terms cancel first. Added in turn or by neighbours, they absorb a 1."""
+
+    def step(h, x):
+        return h * ((h * x).sum(1, True) > 1.5), h
+
+    h = torch.ones(B, 4, device=DEVICE, requires_grad=True)
+    xs = torch.tensor([1e9, 1, -1e9, 1], device=DEVICE).repeat(T, B, 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "check", lambda *_: None)  # PyTorch has an order of its own
+        final, _ = rnnfuse.scan(step, h, xs)
+    assert_close(final, h)
+    assert_close(torch.autograd.grad(final.sum(), h)[0], torch.ones_like(h))
+
+
 def test_a_maximum_keeps_nan_and_ignores_padding():
     def step(h, x):
         return h - (h + x).amax(1, True), h

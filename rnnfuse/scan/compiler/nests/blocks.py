@@ -8,9 +8,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from rnnfuse.scan.compiler.expressions import SELECTIONS
 from rnnfuse.scan.compiler.nests.ir import Index, Op, memory_of
 from rnnfuse.scan.compiler.nests.plan import Plan
 from rnnfuse.scan.compiler.nests.schedule import TILE, Element, Statement, Term
+from rnnfuse.scan.graph import closure
 from rnnfuse.scan.unfusable import Unfusable
 
 MOST_IN_A_BLOCK = 8192  # elements for one member of a tile: 32 for each thread of eight warps
@@ -18,6 +20,7 @@ _MOST_STATEMENTS, _MOST_ELEMENTS = 256, 16 * MOST_IN_A_BLOCK  # of a step, which
 _FULL_BLOCK, _SMALL_BLOCK = 1024, 64  # elements, between which a tile grows and shrinks
 _ENOUGH_PROGRAMS = 128  # for the multiprocessors of a large GPU
 _PER_WARP, _MOST_WARPS = 256, 8
+_DISCONTINUOUS = (*SELECTIONS, "floor", "round", "to_int")  # in their first two arguments
 
 
 class BlockTiling(NamedTuple):
@@ -106,6 +109,24 @@ def in_memory(statements: Sequence[Statement]) -> set[Op]:
         for element in (*statement.reads, statement.target)
         if element.buffer.op == "reshape" or whole_loops(element, statement.loops) is None
     }
+
+
+def ordered_sums(plan: Plan) -> set[Op]:
+    """The sums that a threshold or an `argmax` depends on, at this step or a later one.
+
+    Triton adds in the order of a block's layout, which it chooses anew in each kernel. Backward
+    could then round such a sum differently, and take another branch than forward took. A fixed
+    order costs more barriers, so other sums go without.
+    """
+
+    def sources(ops: Sequence[Op]) -> set[Op]:
+        return set(closure(ops, lambda op: op.inputs))
+
+    step = sources([*plan.next_states, *(op for _, op in plan.results)])
+    deciding = sources([arg for op in step if op.op in _DISCONTINUOUS for arg in op.args[:2]])
+    if any(slot.variable.value in deciding for slot in plan.states):
+        deciding |= sources(plan.next_states)
+    return {op for op in deciding if op.op == "sum"}
 
 
 def extents_of(statement: Statement, tile_size: int) -> dict[str, int]:

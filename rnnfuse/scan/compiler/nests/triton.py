@@ -55,8 +55,8 @@ Place = Registers | Memory
 class Function:
     """What the blocks of one kernel share."""
 
-    def __init__(self, float_type: str, tile_size: int) -> None:
-        self.float_type, self.tile_size = float_type, tile_size
+    def __init__(self, float_type: str, tile_size: int, ordered_sums: set[Op]) -> None:
+        self.float_type, self.tile_size, self.ordered_sums = float_type, tile_size, ordered_sums
         self.constants: dict[str, str] = {}  # the name of each expression that is computed once
         self._numbers = itertools.count()
 
@@ -140,12 +140,14 @@ class Block:
             turns = math.prod(self._extents[loop] for loop in colliding)
             self.lines[first:] = indented(f"for {turn} in range({turns})", self.lines[first:])
 
-    def reduced(self, value: str, combine: str, loops: Sequence[str]) -> str:
+    def reduced(self, value: str, combine: str, loops: Sequence[str], is_ordered: bool) -> str:
         """From a value with every axis. The `loops` keep an extent of 1."""
         value = self.let(f"tl.broadcast_to({value}, {self._shape(self._extents)})")
         if loops and (mask := self.mask(loops)):
             neutral = self.full(0.0 if combine == "sum" else -math.inf, self._function.float_type)
             value = self.let(f"tl.where({mask}, {value}, {neutral})")
+        if is_ordered:
+            return self._summed_by_halves(value, loops)
         function = "sum_over" if combine == "sum" else "max_or_nan_over"
         for loop in reversed(loops):
             value = self.let(f"{function}({value}, {list(self._extents).index(loop)})")
@@ -160,6 +162,17 @@ class Block:
         ]
         mask = self._function.constant(" & ".join(parts)) if parts else ""
         return " & ".join(filter(None, (mask, condition)))
+
+    def _summed_by_halves(self, value: str, loops: Sequence[str]) -> str:
+        """Each sum has two terms, and so gives the same result in any layout."""
+        shape = self._shape(self._extents)
+        for loop in reversed(loops):
+            axis = list(self._extents).index(loop)
+            while shape[axis] > 1:
+                shape[axis] //= 2
+                halves = f"tl.reshape({value}, {[*shape[:axis], 2, *shape[axis:]]})"
+                value = self.let(f"tl.reshape(sum_over({halves}, {axis}), {shape})")
+        return value
 
     def _load(self, pointers: str, mask: str) -> str:
         return self.let(f"tl.load({pointers}{f', {mask}, other=0' * bool(mask)})")
@@ -253,7 +266,8 @@ def statement_lines(
 
     kept, target = statement.target_loops, statement.target
     reduced = [loop for loop, extent in extents.items() if loop not in kept and extent > 1]
-    value = block.reduced(names[statement.result], statement.combine, reduced)
+    is_ordered = target.buffer in function.ordered_sums
+    value = block.reduced(names[statement.result], statement.combine, reduced, is_ordered)
     block.write(
         place_of(target.buffer),
         target,

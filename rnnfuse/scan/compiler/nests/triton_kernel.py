@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from rnnfuse.scan.compiler.nests.axes import Axis, axes_in
-from rnnfuse.scan.compiler.nests.blocks import in_memory
+from rnnfuse.scan.compiler.nests.blocks import in_memory, ordered_sums
 from rnnfuse.scan.compiler.nests.ir import Op, memory_of
 from rnnfuse.scan.compiler.nests.passes import Lines, PassPrinter, Source
 from rnnfuse.scan.compiler.nests.plan import Passes, Plan, Slot, Transfer
@@ -64,7 +64,8 @@ class _Printer(PassPrinter):
     def __init__(self, name: str, plan: Plan, passes: Passes, options: Options) -> None:
         super().__init__(plan, passes, options.interval)
         self.name, self._options = name, options
-        self._function = Function(str(options.dtype).replace("torch", "tl"), options.tile_size)
+        float_type = str(options.dtype).replace("torch", "tl")
+        self._function = Function(float_type, options.tile_size, ordered_sums(plan))
         self._scratch: Lines = []  # the pointers to values there
 
         backward = passes.backward if name == BACKWARD else None
