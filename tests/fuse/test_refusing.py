@@ -202,7 +202,7 @@ def test_it_runs_as_written_and_warns_at_its_line(function, reason):
     with pytest.warns(rnnfuse.EagerLoopWarning, match=reason) as caught:
         assert check(function, sequence(), sequence(B, H)) == 0
     lines, first = inspect.getsourcelines(function)
-    (warning,) = caught
+    (warning,) = (each for each in caught if each.category is rnnfuse.EagerLoopWarning)
     assert warning.filename == __file__
     assert lines[warning.lineno - first].strip().startswith("for ")
 
