@@ -364,6 +364,13 @@ def was_traced(container: object) -> bool:
     return id(container) in output.side_effects.id_to_variable
 
 
+def sets_tensor_attribute() -> bool:
+    """While Dynamo traces: whether the function has set one, even on a tensor of its own."""
+    output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output
+    assigned = output.side_effects.store_attr_mutations
+    return any(variable.is_tensor() and names for variable, names in assigned.items())
+
+
 def globals_read_by_backward() -> dict[str, Callable[[], Any]]:
     """In a Dynamo backend: a getter for each global number that a Function's backward has read."""
     output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output

@@ -54,8 +54,8 @@ def _subclass(kind: type) -> _Subclass:
         return _Subclass(None, left)
 
     if any(_calls_super_of_own_type(member) for member in vars(kind).values()):
-        reason = "it calls `super` with its instance's type, which would never end in a subclass"
-        return _Subclass(None, left | {kind.__name__: reason})
+        why = "it calls `super` with its instance's type, which would never end in a subclass"
+        return _Subclass(None, left | {kind.__name__: why})
 
     as_written: Any = kind.__reduce_ex__
 

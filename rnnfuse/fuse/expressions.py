@@ -78,13 +78,10 @@ class Expressions(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        self.generic_visit(node)
-        if isinstance(node.ctx, ast.Store):
-            node.value = expression("_rnnfuse_traced.holder(VALUE)", node, VALUE=node.value)
-        elif node.attr == "requires_grad_":
+        if node.attr == "requires_grad_":
             remedy = "Do that in a function that is not fused."
             self.refuse(node, "{} asks for the gradient of a single step", remedy)
-        return node
+        return self.generic_visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         return self._arithmetic(node, node.left, node.right) or self.generic_visit(node)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rnnfuse.scan.capture import dynamo
-from rnnfuse.torch_private import constant_result
+from rnnfuse.torch_private import constant_result, sets_tensor_attribute
 
 MOST_INNER_STEPS = 32  # of the loops inside a step, which Dynamo unrolls
 
@@ -135,6 +135,7 @@ def leave(
     for slot, value in zip(carrier.slots, entered.slots, strict=True):
         slot.set(value)
 
+    _refuse_tensor_attributes()
     following: list[Tensor] = []
     unchanged: list[Tensor] = []
     if not all(_collect(*pair, following) for pair in zip(layouts, values, strict=True)):
@@ -231,13 +232,6 @@ def copied(value: Any) -> Any:
     return value.clone()
 
 
-def holder(value: Any) -> Any:
-    """An object whose attribute the step assigns. `scan`'s results would not have it."""
-    if isinstance(value, Tensor):
-        _refuse("the loop sets an attribute of a tensor")
-    return value
-
-
 def other_branch() -> None:
     _refuse("the loop changes what one of its own tests reads")
 
@@ -255,6 +249,13 @@ def count_inner_step() -> None:
 @constant_result
 def _start_capture() -> None:
     capture.problem, capture.inner_steps = None, 0
+
+
+@constant_result
+def _refuse_tensor_attributes() -> None:
+    """`scan`'s results would not have them. Dynamo may forget them before its backend can ask."""
+    if sets_tensor_attribute():
+        _refuse("the loop sets an attribute of a tensor")
 
 
 @constant_result
