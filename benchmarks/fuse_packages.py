@@ -1,10 +1,10 @@
 """`rnnfuse.fuse` on packages from PyPI with their source untouched, and on LSWM as a plain loop.
 
-    pip install --no-deps --target /tmp/packages snntorch==1.0.0 norse==1.1.0 pytorch-crf==0.7.2 \\
+    pip install --no-deps --target FOLDER snntorch==1.0.0 norse==1.1.0 pytorch-crf==0.7.2 \\
         ncps==1.0.1 neuralhydrology==1.13.0 speechbrain==1.1.2 pypots==1.5 sb3-contrib==2.9.2 \\
         stable-baselines3==2.9.2 transformers==5.27.1 mambapy==1.2.0 nir nirtorch einops
-    pip install --target /tmp/packages gymnasium "tokenizers<0.24" regex typer hyperpyyaml joblib
-    python benchmarks/fuse_packages.py /tmp/packages
+    pip install --target FOLDER gymnasium "tokenizers<0.24" regex typer hyperpyyaml joblib
+    python benchmarks/fuse_packages.py FOLDER
 
 Weights and inputs are random. It exits with an error if a fused model differs from the original.
 """

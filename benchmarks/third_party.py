@@ -1,9 +1,9 @@
 """Packages from PyPI beside stock PyTorch: whole jobs under `enable`, models after `accelerate`.
 
     pip install sb3-contrib pytorch-forecasting speechbrain
-    pip install --no-deps --target /tmp/models resemblyzer==0.1.4 easyocr==1.7.2 \\
+    pip install --no-deps --target FOLDER resemblyzer==0.1.4 easyocr==1.7.2 \\
         openunmix==1.3.0 encodec==0.1.1 denoiser==0.1.5 einops
-    python benchmarks/third_party.py /tmp/models
+    python benchmarks/third_party.py FOLDER
 
 Resemblyzer ships its trained weights; the other models get random ones. Their inputs are noise.
 """

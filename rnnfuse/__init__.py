@@ -1,4 +1,4 @@
-"""Fused LSTM, GRU and LSWM for PyTorch."""
+"""Fused recurrent networks for PyTorch: LSTM, GRU, RNN, LSWM, and recurrences of your own."""
 
 from rnnfuse import functional, reference
 from rnnfuse.backends.selection import backend

@@ -3,7 +3,7 @@
 PyTorch composes each of these operators of simpler ones, and has no kernel of its own at the keys
 where ours go. Tracers and exporters record the operator before it gets there.
 
-On a GPU the choice comes first: a call that the kernels have not won goes on to PyTorch untouched.
+On a GPU, a call goes on to PyTorch untouched until the kernels have been measured to be faster.
 """
 
 import threading
@@ -104,11 +104,13 @@ class _Overload(NamedTuple):
     run: Callable[[Call, bool], Any]  # returns what the operator does
 
     def on_kernels(self, cell: Cell, *args: Any) -> Any:
-        """With no comparison. Autotuning times this."""
+        """Runs the call without asking whether cuDNN is faster. Autotuning times this."""
         return self.run(self.read(cell, *args), True)
 
 
 class _Override(NamedTuple):
+    """One ATen operator that `enable` replaces."""
+
     operator: Any
     original: Callable[..., Any]  # PyTorch's own implementation
     cell: Cell
@@ -165,7 +167,8 @@ def _call(override: _Override, x: Tensor, *args: Any) -> Any:
     except (BackendUnavailable, BadSetting, torch.OutOfMemoryError):
         raise
     except (RuntimeError, TypeError, ValueError) as error:
-        # PyTorch has its own words for a mistake, but would not notice storage that has shrunk.
+        # The call goes on to PyTorch, so that a mistake raises PyTorch's own error. First
+        # `describe` raises for a tensor whose storage has shrunk, which PyTorch would not notice.
         leaves = torch_private.tree_leaves((x, args))
         describe([leaf for leaf in leaves if isinstance(leaf, Tensor)], -1)
         reporting.report(cell.name, routing.fall_back_to_stock(str(error)), x)
@@ -189,6 +192,7 @@ def _read_layers(
     bidirectional: bool,
     batch_first: bool = False,
 ) -> Call:
+    """The arguments of an operator such as `aten::lstm`. Packed input has `batch_sizes`."""
     per_direction, spare = divmod(len(weights), max(1, layers) * (1 + bidirectional))
     cell = _CELLS.get((cell.stock, per_direction % 2 == 1), cell)  # a projection makes it odd
     fits = layers > 0 and not spare and per_direction == len(cell.names) - (0 if bias else 2)

@@ -48,6 +48,8 @@ class Division(NamedTuple):
 
 
 class CpuBackend(Backend):
+    """Prepares layers for the time loops of one instruction set."""
+
     bounded = True
     interceptor: Callable[[bytes, list[object]], None] | None = None  # as in csrc/cpu/layer.h
 

@@ -1,6 +1,7 @@
-"""A generated cell's stages, compiled by the system's C++ compiler and loaded.
+"""Compiles the C++ that `scan` generates with the system's compiler, caches it, and loads it.
 
-The extension's time loops call the stages through a `StageTable` of `csrc/cpu/stages.h`.
+`load` takes a generated cell, whose stages the extension's time loops call through a `StageTable`
+of `csrc/cpu/stages.h`. `load_unit` takes a whole source file, such as that of loop nests.
 """
 
 import os
@@ -36,7 +37,7 @@ extern "C" __attribute__((visibility("default"))) const void* const program =
 
 
 def load(cell: str, dtype: torch.dtype, isa: str) -> int:
-    """The address of the program for this source. It stays loaded."""
+    """The address of the `StageTable` for this cell's source. It stays loaded."""
     source = _UNIT.format(cell=cell, vector_bytes=_cpu.vector_bytes[isa], stored=_TYPES[dtype])
     return load_unit(source, isa)
 

@@ -93,6 +93,7 @@ def refuse_forced(reason: str) -> None:
 
 @cache
 def get(name: str, recompute: bool = False) -> Backend:
+    """The backend of this name. With `recompute`, it saves only a few states for backward."""
     if recompute:
         return Windowed(get(name))
     if name == "cpu":

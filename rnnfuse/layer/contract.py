@@ -35,14 +35,14 @@ class LayerSpec(NamedTuple):
     input_size: int
     hidden: int
     output_width: int
-    size: int
+    size: int  # of the batch
     directions: int
     first: int  # where its first direction is in the stack's state
-    present: tuple[bool, ...]  # of its parameters, for each direction in turn
+    present: tuple[bool, ...]  # which parameters are not `None`, for each direction in turn
     batch_first: bool
     ragged: Literal["packed", "lengths"] | None
     resets: bool
-    dropout: bool
+    dropout: bool  # whether there is recurrent dropout
     reverse: bool  # whether the first direction runs backwards; the second is its opposite
     sequences: int  # how many states are returned for every step: none, one or all
     tf32: bool
@@ -119,6 +119,8 @@ class Kernels(Protocol):
 
 
 class Backend(ABC):
+    """What runs one layer, in all of its directions, on one type of device."""
+
     bounded = False  # whether inference needs no temporaries that grow with the length
     # Whether its `Kernels` also take states, and their gradients, in the layer's dtype.
     narrow_state = False

@@ -1,10 +1,12 @@
 """The checks between a user's tensors and native code, in both passes and on every device.
 
 `describe(tensors, time)` raises if a tensor reaches past the end of its storage. It returns `None`
-if one is neither `None` nor a plain tensor with memory of its own. Otherwise it returns bytes that
-are equal where devices, dtypes and shapes are. Their first says whether the tensors must go through
-`readable`. Of the first tensor's dimension `time` (-1: none) only emptiness counts; 1 means 0 if it
-has fewer than three. A `QuantisedMatrix` passes as the tensor that it is packed in.
+if one is neither `None` nor a plain tensor with memory of its own. Otherwise it returns a *tensor
+key*: bytes that are equal where devices, dtypes and shapes are. The first byte says whether the
+tensors must go through `readable`. A `QuantisedMatrix` passes as the tensor that it is packed in.
+
+`time` is the first tensor's axis of time, or -1 for none. The key leaves out that axis's size, and
+says only whether it is zero. A `time` of 1 is read as 0 if the tensor has fewer than three axes.
 """
 
 from collections.abc import Sequence

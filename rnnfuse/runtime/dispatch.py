@@ -72,7 +72,10 @@ def run(
     resets: Tensor | None = None,
     beat_cudnn: bool = False,
 ) -> CallResults:
-    """`beat_cudnn` says that the caller has already compared the kernels with cuDNN."""
+    """Runs a stack of layers, or one step of a cell. The first seven arguments make a `Call`.
+
+    `beat_cudnn` says that the caller has already chosen the kernels over cuDNN.
+    """
     arguments = cell, options, input, state, parameters, lengths, resets  # of a `Call`
     if not is_plain_mode():
         if is_compiling_in_process() and is_quantised(parameters):  # no operator takes its matrices
@@ -127,6 +130,7 @@ _run_outside_graph = outside_graph(run)
 
 
 def _first_call(call: Call, tensor_key: bytes, beat_cudnn: bool) -> _Cached:
+    """Checks and routes a new signature, and prepares its call if the kernels take it."""
     if len(_prepared) >= _MOST_PREPARED:
         _prepared.clear()
     checked = check(call)
@@ -149,7 +153,10 @@ def _run_prepared(
     layout: BatchLayout | None,
     tensors: list[Any],
 ) -> tuple[Tensor, ...]:
-    """A call with no packing, lengths or resets comes without a `layout`."""
+    """Runs the baseline if that is faster, and else the kernels, in an autograd node if needed.
+
+    A call with no packing, lengths or resets comes without a `layout`.
+    """
     requires_grad = is_grad_enabled() and any_requires_grad(*tensors)
     if baseline is not None:
         layout = layout or prepared.dense_layout(tensors[0])

@@ -68,6 +68,11 @@ class _ForShape(NamedTuple):
 
 
 class PreparedCall:
+    """Both passes of a stack of layers on one backend, for any length.
+
+    Its `tensors` are x, the state if one was given, and then the parameters.
+    """
+
     def __init__(self, checked: CheckedCall, backend: str, *, needs_copy: bool = False) -> None:
         """`needs_copy` says that the tensors are not `readable` as they are given."""
         spec, batch, tensors = checked.spec, checked.layout.batch, checked.tensors

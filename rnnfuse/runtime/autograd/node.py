@@ -35,7 +35,7 @@ class Differentiable(Protocol):
 
 
 class rnnfuse_call(torch.autograd.Function):
-    """Its name is that of its events in a profile."""
+    """The autograd node of a call on the kernels. A profile shows it under this class's name."""
 
     @staticmethod
     def forward(ctx: Any, call: Differentiable, layout: Any, *tensors: Any) -> Tensors:

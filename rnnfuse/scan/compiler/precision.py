@@ -12,7 +12,7 @@ class Precision:
     """float64 if the step is, and otherwise float32, also for a 16-bit step."""
 
     def __init__(self, narrowest: int, device: torch.device) -> None:
-        """`narrowest` is the size of the least precise type that the caller has chosen."""
+        """`narrowest` is the size in bytes of the least precise type that the caller chose."""
         self.dtype, self.device = torch.float32, device
         self._narrowest, self._seen = narrowest, set[torch.dtype]()
 

@@ -24,7 +24,11 @@ _ZEROS = Node("zeros", None, (), {}, None, None)  # stands for `[batch, width]` 
 
 
 class CellKernel:
-    """Kernels compute in float32 or float64, also for a 16-bit step."""
+    """A generated cell, and how its tensors are gathered from the step's.
+
+    It computes in float32 or float64, also for a 16-bit step. `narrowest` is the size in bytes of
+    the call's least precise floating type.
+    """
 
     def __init__(self, graph: Graph, narrowest: int, backend: str) -> None:
         columns, recurrence, numbering, self.cell, returned = partition(graph, narrowest)

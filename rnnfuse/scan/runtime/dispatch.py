@@ -47,6 +47,8 @@ class _Site:
 
 
 class Lookup(NamedTuple):
+    """The capture that matches a call, and the backend that would run it."""
+
     site: _Site
     backend: str
     found: Found
@@ -66,7 +68,12 @@ _sites: dict[Hashable, _Site] = {}
 def run(
     step: Step, given: Arguments, recompute: bool, context: str = "", is_rest: bool = False
 ) -> Scanned:
-    """`context` says why a layer has come to use `scan`, for a warning."""
+    """Runs all of a call's steps, fused if that is possible and gains.
+
+    Args:
+        context: why a layer has come to use `scan`, for a warning.
+        is_rest: whether these are the later steps of a call whose first step ran on its own.
+    """
     if given.steps == 0:
         return build.without_steps(step, given)
     if reason := why_not_look_up(given.steps):
@@ -124,6 +131,7 @@ def run_fused(step: Step, given: Arguments, lookup: Lookup, recompute: bool) -> 
 
 
 def _choose(step: Step, given: Arguments, lookup: Lookup, recompute: bool) -> _Choice | None:
+    """The call's program, built and checked if it is new. `None` if the call is too short."""
     site, backend, found, is_new = lookup
     program = found.captured.variants.get(build.key(found, given, backend))
     if program is None:
@@ -206,7 +214,10 @@ def _require_memory(tensors: tuple[Tensor, ...]) -> None:
 
 
 def _gains(program: Program, given: Arguments, batch: int, training: bool) -> bool:
-    """Raises if the loop wins at any length, which the user should know."""
+    """Whether the program should beat the loop at this length.
+
+    Raises if it would be slower at every length or need far more memory, so that the user is told.
+    """
     ours, loops = program.costs(batch, training)
     remedy = "Kernels gain on states of 16 or more values that are computed alike."
     if ours.seconds_per_step > loops.seconds_per_step:

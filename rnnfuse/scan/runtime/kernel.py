@@ -36,6 +36,8 @@ class NeedsLoop(Exception):
 
 
 class PreparedKernel(Protocol):
+    """A `Kernel` for one choice of `Settings`, which runs at any length."""
+
     is_bounded: bool  # whether inference needs no temporaries that grow with the length
 
     def __call__(self, given: Arguments, known: dict[Node, Any], fills: bool) -> Computed:
@@ -48,6 +50,8 @@ class PreparedKernel(Protocol):
 
 
 class Kernel(Protocol):
+    """A `CellKernel`, a `NestKernel` or a `TritonNestKernel`."""
+
     operands: list[Node]  # what PyTorch computes for it
     returned: list[Node]  # what it gives for every step
     batch_first: set[Node]  # those of them whose first axis is the batch

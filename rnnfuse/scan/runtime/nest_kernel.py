@@ -58,7 +58,7 @@ class PlannedKernel:
 
 
 class NestKernel(PlannedKernel):
-    """In C++, on a CPU."""
+    """Loop nests in C++, on a CPU."""
 
     def __init__(self, graph: Graph, narrowest: int, batch: int, has_lengths: bool) -> None:
         self.isa = selection.get("cpu").isa  # type: ignore[attr-defined]
@@ -338,7 +338,10 @@ class PreparedNests(PreparedPlan[_Compiled]):
 
 
 class rnnfuse_scan_nests(torch.autograd.Function):
-    """Its name is that of its events in a profile. `gradients.py` gives it only ordinary ones."""
+    """The autograd node of loop nests. A profile shows it under this class's name.
+
+    `gradients.py` keeps higher derivatives and batched gradients away from it.
+    """
 
     @staticmethod
     def forward(

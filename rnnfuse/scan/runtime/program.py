@@ -22,8 +22,17 @@ _MOST_PREPARED = 64
 
 
 class Program:
+    """A step's graph, divided between PyTorch and one kernel.
+
+    PyTorch computes the nodes in `once` a single time, and those in `before` and `after` over the
+    whole sequence, on either side of the kernel.
+    """
+
     def __init__(self, graph: Graph, rest: Graph, kernel: Kernel) -> None:
-        """The `kernel` was made for `rest`, which is the step without any counters."""
+        """The `kernel` was made for `rest`, the step without the states that PyTorch steps itself.
+
+        `compiler/cells/counters.py` says which those are. Loop nests leave none to PyTorch.
+        """
         self.graph, self._rest, self.kernel = graph, rest, kernel
         self.reads_results = kernel.reads_results or bool(graph.failures)
         self.is_checked = False

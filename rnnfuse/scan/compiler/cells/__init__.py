@@ -1,6 +1,7 @@
 """The first shape of kernel: a gated cell, which runs on the time loops of the built-in layers.
 
-`partition.py` runs the passes, in this order:
+That is a step whose values are vectors that matmuls with weights connect. It need not have gates.
+`runtime/build.py` runs the first of these passes, and `partition.py` the others, in this order:
 
     counters        sets aside the states that PyTorch steps by itself
     folding         adds a low-rank update to its weight

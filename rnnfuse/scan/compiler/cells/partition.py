@@ -27,6 +27,7 @@ class Partition(NamedTuple):
 
 
 def partition(graph: Graph, narrowest: int) -> Partition:
+    """Compiles a step to a cell. If that is refused, it tries again with more left to PyTorch."""
     try:
         try:
             return _partition(graph, narrowest, True)

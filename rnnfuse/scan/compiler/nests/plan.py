@@ -66,7 +66,10 @@ class Passes(NamedTuple):
 
 
 class Plan:
-    """With `lengths`, the last operand is `active`: whether each sequence takes each step."""
+    """A step, lowered for one choice of parallel axes. `passes` gives its statements.
+
+    With `lengths`, one of the operands is `active`: whether each sequence takes each step.
+    """
 
     def __init__(
         self,
