@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch
 BIN := $(VENV)/bin
 WHEEL_TOOLS := $(VENV)-wheel
-NATIVE := CMakeLists.txt setup.py pyproject.toml $(wildcard csrc/*.h csrc/cpu/* csrc/cells/*)
+NATIVE := CMakeLists.txt setup.py pyproject.toml csrc/cuda/command_list.h $(wildcard csrc/cpu/* csrc/cells/*)
 # A worker a core, each on one thread. Tests of threading ask for their own.
 TEST_PYTHON := OMP_NUM_THREADS=1 $(BIN)/python
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal

@@ -219,42 +219,42 @@ def _read_step(
     return Call(cell, STEP, x, (hx,) if cell.states == 1 else hx, (w_ih, w_hh, b_ih, b_hh))
 
 
-def _run_layers(call: Call, beat_cudnn: bool) -> CallResults:
+def _run_layers(call: Call, skip_cudnn: bool) -> CallResults:
     x = call.input if isinstance(call.input, Tensor) else call.input.data
     if is_any_autocast_enabled() and autocast_dtype(x):
-        results = _run_under_autocast(call, x, beat_cudnn)
+        results = _run_under_autocast(call, x, skip_cudnn)
     else:
         _check_dtypes(call, allowed=(x.dtype,))
-        results = dispatch.run(*call, beat_cudnn)
+        results = dispatch.run(*call, skip_cudnn)
     return results if x is call.input else (results[0].data, *results[1:])
 
 
-def _run_under_autocast(call: Call, x: Tensor, beat_cudnn: bool) -> CallResults:
+def _run_under_autocast(call: Call, x: Tensor, skip_cudnn: bool) -> CallResults:
     """A layer in the dtypes that PyTorch's has there."""
     narrow = torch.get_autocast_dtype(x.device.type)
     if goes_to_cudnn(x):
         _check_dtypes(call, allowed=_AUTOCAST_DTYPES)
         torch.set_autocast_dtype(x.device.type, torch.float16)  # for this thread alone
         try:
-            return dispatch.run(*call, beat_cudnn)
+            return dispatch.run(*call, skip_cudnn)
         finally:
             torch.set_autocast_dtype(x.device.type, narrow)
     _check_dtypes(call, allowed=(narrow, torch.float32))
     if not _keeps_float32(call, x):
-        return dispatch.run(*call, beat_cudnn)
+        return dispatch.run(*call, skip_cudnn)
     with torch_private.without_autocast():  # the CPU kernels are no slower in float32
-        results = dispatch.run(*call._replace(input=call.input.float()), beat_cudnn)
+        results = dispatch.run(*call._replace(input=call.input.float()), skip_cudnn)
     if call.cell.projected:  # the output and `h` come straight from a matmul
         output, h, c = results
         return output.to(narrow), h.to(narrow), c
     return results
 
 
-def _run_step(call: Call, beat_cudnn: bool) -> Any:
+def _run_step(call: Call, skip_cudnn: bool) -> Any:
     x: Any = call.input
     narrow = autocast_dtype(x) if is_any_autocast_enabled() else None
     _check_dtypes(call, allowed=(x.dtype,) if narrow is None else (narrow, torch.float32))
-    results = dispatch.run(*call, beat_cudnn)
+    results = dispatch.run(*call, skip_cudnn)
     if call.cell.states > 1:
         return results
     (h,), (given,) = results, call.state or ()

@@ -70,11 +70,11 @@ def run(
     parameters: Parameters,
     lengths: Lengths | None = None,
     resets: Tensor | None = None,
-    beat_cudnn: bool = False,
+    skip_cudnn: bool = False,
 ) -> CallResults:
     """Runs a stack of layers, or one step of a cell. The first seven arguments make a `Call`.
 
-    `beat_cudnn` says that the caller has already chosen the kernels over cuDNN.
+    `skip_cudnn` says that the caller has already chosen the kernels over cuDNN.
     """
     arguments = cell, options, input, state, parameters, lengths, resets  # of a `Call`
     if not is_plain_mode():
@@ -82,7 +82,7 @@ def run(
             return _run_outside_graph(*arguments)
         return _run_uncached(Call(*arguments))
     if reporting.current.dry_run is not None:
-        return _run_uncached(Call(*arguments), is_eager=True, beat_cudnn=beat_cudnn)
+        return _run_uncached(Call(*arguments), is_eager=True, skip_cudnn=skip_cudnn)
 
     # Work out the signature. This is on the path of every step of a cell, so it stays inline.
     is_step = options is STEP
@@ -105,12 +105,12 @@ def run(
     tf32 = x.is_cuda and precision.allows_tf32(cell.like_torch and not is_step)
     split = None if state is None else len(parameters)
     forced = selection.current.forced
-    signature = cell, options, tensor_key, split, ragged, autocast, tf32, forced, beat_cudnn
+    signature = cell, options, tensor_key, split, ragged, autocast, tf32, forced, skip_cudnn
 
     try:
         cached = _prepared.get(signature)
         if cached is None:
-            cached = _first_call(Call(*arguments), tensor_key, beat_cudnn)
+            cached = _first_call(Call(*arguments), tensor_key, skip_cudnn)
             cached = _prepared.setdefault(signature, cached)
         route, spec, prepared, baseline = cached
         if prepared is not None:
@@ -129,7 +129,7 @@ def run(
 _run_outside_graph = outside_graph(run)
 
 
-def _first_call(call: Call, tensor_key: bytes, beat_cudnn: bool) -> _Cached:
+def _first_call(call: Call, tensor_key: bytes, skip_cudnn: bool) -> _Cached:
     """Checks and routes a new signature, and prepares its call if the kernels take it."""
     if len(_prepared) >= _MOST_PREPARED:
         _prepared.clear()
@@ -140,7 +140,7 @@ def _first_call(call: Call, tensor_key: bytes, beat_cudnn: bool) -> _Cached:
     if route.target != "kernels":
         return _Cached(route, checked.spec)
     prepared = PreparedCall(checked, route.backend, needs_copy=needs_copy(tensor_key))
-    if beat_cudnn:
+    if skip_cudnn:
         return _Cached(route, checked.spec, prepared)
     baseline = baseline_of(prepared, checked.layout.batch.steps)
     reporting.log.debug("%s", baseline.comparisons if baseline else prepared)
@@ -172,7 +172,7 @@ def _run_prepared(
 
 
 def _run_uncached(
-    call: Call, *, is_eager: bool = False, failure: str | None = None, beat_cudnn: bool = False
+    call: Call, *, is_eager: bool = False, failure: str | None = None, skip_cudnn: bool = False
 ) -> CallResults:
     """Checks and routes a call afresh. Compilers trace this function."""
     modes = routing.current_modes()
@@ -190,7 +190,7 @@ def _run_uncached(
         recording = import_module("rnnfuse.export.recording")
         results = recording.run(cell, options, widths, input, state, parameters, lengths, resets)
     else:
-        if route.target == "kernels" and not beat_cudnn:  # only a dry run comes here with those
+        if route.target == "kernels" and not skip_cudnn:  # only a dry run comes here with those
             _note_baseline(checked, route)
         if is_quantised(parameters) and reporting.current.dry_run is None:
             checked = checked._replace(tensors=dequantised(checked.tensors))
