@@ -412,6 +412,11 @@ def _lazy_property_names() -> set[str]:
     return {name for name, value in members if isinstance(value, lazy_property)}
 
 
+def has_global_hooks() -> bool:
+    """Whether a hook is registered on all modules."""
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 class Method(NamedTuple):
     owner: type
     name: str

@@ -575,3 +575,18 @@ def test_a_solve_under_autocast():
 
     with torch.autocast("cpu", torch.bfloat16):
         same(lambda scan: scan(step, torch.zeros(2, 3), torch.ones(6, 2, 3) / 4))
+
+
+@pytest.mark.filterwarnings("ignore:.*a hook is registered on all modules")
+def test_a_hook_on_all_modules_that_comes_and_goes():
+    def program(scan):
+        def step(h, x):
+            return layer(h) + x, h
+
+        layer, h, xs = nn.Linear(4, 4), leaf(2, 4), leaf(6, 2, 4)
+        before = scan(step, h, xs)
+        with nn.modules.module.register_module_forward_hook(lambda module, given, y: y / 2):
+            during = scan(step, h, xs)
+        return before, during, scan(step, h, xs)
+
+    same(program)

@@ -113,6 +113,8 @@ class Frame:
 
     def find(self, step: Step, examples: Examples) -> Found | None:
         """Raises `Unfusable` if the capture whose guards match was refused."""
+        if torch_private.has_global_hooks():  # guards miss it, and it would fire on traced graphs
+            raise Unfusable("a hook is registered on all modules", "Remove it to fuse the step.")
         found, _ = _call(self._look_up, step, examples)
         if found and not all(method.is_current for method in found.captured.methods):
             self._start()  # a class has been patched, or reloaded in a notebook
