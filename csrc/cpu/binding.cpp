@@ -48,8 +48,13 @@ py::dict limits() {
 
 bool run_nests(uintptr_t passes, int number, int64_t steps, int64_t segments, bool reverse,
                int64_t tasks, int64_t group, int threads, int torch_threads,
-               const std::vector<int64_t>& sizes, const std::vector<int64_t>& tensors,
-               uintptr_t saved, int64_t scratch_bytes) {
+               const std::vector<int64_t>& sizes,
+               const std::vector<std::tuple<int64_t, int64_t, bool>>& arguments, uintptr_t saved,
+               int64_t scratch_bytes) {
+  std::vector<nests::Argument> tensors;
+  for (const auto& [address, thread_bytes, is_batch_first] : arguments) {
+    tensors.push_back({address, thread_bytes, is_batch_first});
+  }
   const nests::Call call{steps,   segments,     reverse,        tasks,       group,
                          threads, sizes.data(), tensors.data(), (char*)saved};
   const py::gil_scoped_release released;

@@ -5,6 +5,12 @@
 
 namespace rnnfuse::nests {
 
+struct Argument {
+  int64_t address;       // 0 for a gradient that there is none of
+  int64_t thread_bytes;  // between the threads' own copies
+  bool is_batch_first;   // in memory. Otherwise time is outermost.
+};
+
 struct Call {
   int64_t steps, segments;  // a segment starts at each step whose state is saved
   bool reverse;
@@ -12,16 +18,19 @@ struct Call {
   int64_t group;  // this many tasks in a row go to one thread
   int threads;
   const int64_t* sizes;  // of the parallel axes
-  // Each tensor's address, or 0, and then the bytes between the threads' own copies of it.
-  const int64_t* tensors;
+  const Argument* tensors;
   char* saved;
 
   // A step before the first or after the last is only prefetched.
   int64_t time(int64_t step) const { return reverse ? steps - 1 - step : step; }
-  bool has(int k) const { return tensors[2 * k] != 0; }
+  bool has(int k) const { return tensors[k].address != 0; }
+  // Which row of tensor k holds step t of one of `batch` sequences.
+  int64_t row(int k, int64_t t, int64_t sequence, int64_t batch) const {
+    return tensors[k].is_batch_first ? sequence * steps + t : t * batch + sequence;
+  }
   template <class T>
   T* tensor(int k, int thread) const {
-    return reinterpret_cast<T*>(tensors[2 * k] + thread * tensors[2 * k + 1]);
+    return reinterpret_cast<T*>(tensors[k].address + thread * tensors[k].thread_bytes);
   }
 };
 

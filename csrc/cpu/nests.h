@@ -236,6 +236,20 @@ struct Tile {
     }
   }
 
+  // As `load`, where the members are the sequences of tensor k, which may be batch-first.
+  template <class T, class Task>
+  static RNNFUSE_INLINE void load_rows(T* own, const T* from, const Task& task, int k) {
+    if (!task.call.tensors[k].is_batch_first) return load(own, from, task);
+    for (Index member = 0; member < kSize; ++member) {
+      const T* const row = from + smaller(member, task.count - 1) * task.call.steps * kAfter;
+      if constexpr (kAcross) {
+        for (Index a = 0; a < kAfter; ++a) own[own_place(0, member, a)] = row[a];
+      } else {
+        copy_all<kAfter>(own + member * kAfter, row);
+      }
+    }
+  }
+
   template <class T, class Task>
   static RNNFUSE_INLINE void load_gradient(T* own, const T* from, const Task& task) {
     load(own, from, task, true);

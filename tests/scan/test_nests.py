@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import rnnfuse
 from rnnfuse.backends.cpu import CpuBackend, instruction_sets
+from rnnfuse.scan.compiler.nests import choice
 from rnnfuse.scan.compiler.nests.layout import Tiling
 from rnnfuse.scan.runtime import build, nest_kernel
 from tests.scan.checking import check, loop, outcomes
@@ -251,6 +252,33 @@ def test_tilings_threads_and_instruction_sets(isa, size, across, nests, monkeypa
     check(*selective_scan(batch=5, steps=23))
     check(*crf(batch=37))
     assert max(prepared._division(T)[0] for prepared in nests) == 3
+
+
+@pytest.mark.parametrize(("size", "across"), [(1, False), (4, False), (16, True)])
+@pytest.mark.parametrize("axes", [1, 2])
+def test_batch_first_inputs_are_read_in_place(size, across, axes, monkeypatch):
+    def step(scale, h, inputs):
+        keep, x = inputs
+        h = scale * keep * h + x
+        return h, h
+
+    def tiling(plan, dtype, sizes):
+        return Tiling(size, across, sizes.vector_bytes // dtype.itemsize, 12)
+
+    def recorded(tensor, shared=nest_kernel._shared):
+        arguments.append(shared(tensor))
+        return arguments[-1]
+
+    def plans(*arguments, plans=choice.plans):
+        return [(plan, dtype) for plan, dtype in plans(*arguments) if len(plan.axes) == axes]
+
+    arguments = []
+    monkeypatch.setattr(nest_kernel, "best_tiling", tiling)
+    monkeypatch.setattr(nest_kernel, "_shared", recorded)
+    monkeypatch.setattr(choice, "plans", plans)
+    xs = rand(5, T, 21, 4).transpose(0, 1), randn(5, T, 21, 4).transpose(0, 1)
+    check(step, rand(21, 4), randn(5, 21, 4), xs, reverse=True)
+    assert any(argument.is_batch_first for argument in arguments)
 
 
 SAMPLERS = {

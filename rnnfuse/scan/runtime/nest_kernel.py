@@ -124,6 +124,31 @@ def _empty(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor
     return tensor
 
 
+def _admitted_operands(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """`admitted`, for what `_Layout.given` returns. It would copy a batch-first tensor."""
+    flipped = [k for k, tensor in enumerate(tensors) if not tensor.is_contiguous()]
+    for k in flipped:
+        tensors[k] = tensors[k].transpose(0, 1)
+    tensors = list(admitted(tensors))
+    for k in flipped:
+        tensors[k] = tensors[k].transpose(0, 1)
+    return tensors
+
+
+class _Argument(NamedTuple):
+    """As in csrc/cpu/nest_call.h."""
+
+    address: int
+    thread_bytes: int = 0
+    is_batch_first: bool = False
+
+
+def _shared(tensor: Tensor | None) -> _Argument:
+    if tensor is None:
+        return _Argument(0)
+    return _Argument(tensor.data_ptr(), 0, not tensor.is_contiguous())
+
+
 class _Layout:
     """Between a tensor of the step and its `Slot`. Usually that takes no copy."""
 
@@ -135,6 +160,7 @@ class _Layout:
         order = sorted(places, key=lambda k: [*slot.outer, slot.factors[k]].index(slot.factors[k]))
         self.slot, self.dtype = slot, torch.int64 if slot.is_integer else dtype
         self._device = device
+        self.takes_batch_first = False  # set for a kernel that does
         self.shape = [math.prod(map(size, factors)) for factors in slot.pattern]
         self.is_in_order = order == list(places)
         self._factored = time + [size(factor) for factor in slot.factors]
@@ -145,6 +171,8 @@ class _Layout:
             tensor = tensor.reshape(self._factored).permute(self._order)
         if tensor.dtype != self.dtype or tensor.device != self._device:  # a scalar may be a CPU's
             tensor = tensor.to(self._device, self.dtype)
+        if self.takes_batch_first and tensor.transpose(0, 1).is_contiguous():
+            return tensor
         return tensor.contiguous()
 
     def empty(self, steps: int) -> Tensor:
@@ -182,7 +210,7 @@ class PreparedPlan(ABC, Generic[Compiled]):
         if self._plan.active:
             known[self._plan.active] = given.active
         layouts = self.operands + self.states
-        tensors = admitted([each.given(known[each.slot.node]) for each in layouts])
+        tensors = _admitted_operands([each.given(known[each.slot.node]) for each in layouts])
         wanted = None
         if torch.is_grad_enabled():
             wanted = tuple(tensor.requires_grad for tensor in tensors[: len(self.operands)])
@@ -258,6 +286,8 @@ class PreparedNests(PreparedPlan[_Compiled]):
     ) -> None:
         super().__init__(kernel, tiling.size, settings)
         self._kernel, self._tiling, self._seconds_per_step = kernel, tiling, seconds
+        for each in self.operands:
+            each.takes_batch_first = each.is_in_order and cpp_kernel.takes_batch_first(each.slot)
         self.is_bounded = all(each.is_in_order for each in self.operands + self.outputs)
 
     def _compiled(self, wanted: tuple[bool, ...] | None) -> _Compiled:
@@ -266,7 +296,7 @@ class PreparedNests(PreparedPlan[_Compiled]):
     def _run_forward(
         self, compiled: _Compiled, steps: int, tensors: list[Tensor], saved: Tensor | None
     ) -> bool:
-        places = [word for tensor in tensors for word in (tensor.data_ptr(), 0)]
+        places = list(map(_shared, tensors))
         return self._run(compiled, 0, steps, self._division(steps), places, saved)
 
     def _run_backward(
@@ -277,7 +307,7 @@ class PreparedNests(PreparedPlan[_Compiled]):
         written: dict[Slot, Tensor],
         saved: Tensor,
     ) -> dict[Slot, Tensor]:
-        places = [word for t in read for word in (0 if t is None else t.data_ptr(), 0)]
+        places = list(map(_shared, read))
         plan, (threads, group) = self._plan, self._division(steps)
         sums = {}
         for slot, like in written.items():
@@ -286,7 +316,7 @@ class PreparedNests(PreparedPlan[_Compiled]):
             else:  # threads that may add to the same place each get a copy
                 is_apart = len(slot.outer) == len(plan.axes) - 1 and group == self._tiles
                 sums[slot] = like.new_zeros(1 if is_apart else threads, *like.shape)
-            places += sums[slot].data_ptr(), like.nbytes * (len(sums[slot]) > 1)
+            places.append(_Argument(sums[slot].data_ptr(), like.nbytes * (len(sums[slot]) > 1)))
         self._run(compiled, 1, steps, (threads, group), places, saved)
         return sums
 
@@ -303,7 +333,7 @@ class PreparedNests(PreparedPlan[_Compiled]):
         number: int,
         steps: int,
         division: tuple[int, int],
-        places: list[int],
+        places: list[_Argument],
         saved: Tensor | None,
     ) -> bool:
         threads, group = division

@@ -14,6 +14,7 @@ from rnnfuse.scan.compiler.nests.schedule import Element, Statement
 _TYPES = {torch.float32: "float", torch.float64: "double"}
 _MOST_IN_REGISTERS = 64  # elements of a buffer that is a local variable, and not in scratch memory
 _MOST_IN_ONE_FUNCTION = 24  # statements. The compiler's time grows faster than a function does.
+_SHORTEST_ROW = 64  # elements of one sequence at one step, for a batch-first tensor to be read
 _TIME = "const Index t = call.time(step);"
 
 _UNIT = """\
@@ -112,12 +113,20 @@ class _Printer(PassPrinter):
 
     def _place(self, slot: Slot, tensor: int, time: str = "t") -> str:
         """Where this task's part of a tensor starts."""
-        position = time if slot.varies else "0"
-        for axis in slot.outer:
+        pointer = f"call.tensor<{'Index' if slot.is_integer else 'T'}>({tensor}, thread)"
+        position, outer = time if slot.varies else "0", slot.outer
+        if takes_batch_first(slot):
+            if not outer:
+                row = f"call.row({tensor}, {time}, task.first, task.whole)"
+                return f"{pointer} + {row} * {slot.after}"
+            batch, *outer = outer
+            sequence = f"task.at[{batch.number}], call.sizes[{batch.number}]"
+            position = f"call.row({tensor}, {time}, {sequence})"
+        for axis in outer:
             position = f"({position}) * call.sizes[{axis.number}] + task.at[{axis.number}]"
         size = f"{slot.before * slot.after}{' * task.whole' if slot.tiled else ''}"
         start = f"({position}) * {size}" + (f" + task.first * {slot.after}" if slot.tiled else "")
-        return f"call.tensor<{'Index' if slot.is_integer else 'T'}>({tensor}, thread) + {start}"
+        return f"{pointer} + {start}"
 
     def _move(self, verb: str, transfer: Transfer, tensor: int, time: str = "t") -> str:
         slot, op = transfer
@@ -133,7 +142,11 @@ class _Printer(PassPrinter):
         slot, op = transfer
         if not slot.tiled:
             return [f"const auto* const {self._name(op)} = {self._place(slot, tensor)};"]
-        return [self._move("load", transfer, tensor), *self._prefetch(transfer, tensor, ahead)]
+        load = self._move("load", transfer, tensor)
+        if takes_batch_first(slot) and not slot.outer:
+            arguments = f"{self._name(op)}, {self._place(slot, tensor)}, task, {tensor}"
+            load = f"Tiled<1, {slot.after}>::load_rows({arguments});"
+        return [load, *self._prefetch(transfer, tensor, ahead)]
 
     def _load_state(self, transfer: Transfer, tensor: int) -> Lines:
         return [self._move("load", transfer, tensor)]
@@ -245,6 +258,14 @@ class _Printer(PassPrinter):
     def _store_grad(self, transfer: Transfer, tensor: int) -> Lines:
         verb = "store" if has_one_writer(transfer.slot, self.plan) else "add"
         return [self._move(verb, transfer, tensor)]
+
+
+def takes_batch_first(slot: Slot) -> bool:
+    """Whether its tensor may have the batch outside time in memory. Short rows are best copied."""
+    first = slot.outer[0] if slot.outer else slot.tile_axis
+    if not (slot.varies and first and first.is_batch):
+        return False
+    return list(slot.pattern[0]) == [first] and slot.node.shape[1:].numel() >= _SHORTEST_ROW
 
 
 def has_one_writer(slot: Slot, plan: Plan) -> bool:
