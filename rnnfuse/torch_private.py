@@ -6,13 +6,14 @@ feature is used, or raises then (`_for_feature`).
 """
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial, wraps
 from importlib import import_module
 from itertools import accumulate
 from operator import attrgetter, mul
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -350,6 +351,59 @@ def side_effects() -> Iterator[SideEffect]:
         yield SideEffect("draws a random number in Python", [])
     if effects.tensor_hooks or output.backward_state:
         yield SideEffect("registers a hook, or calls a module that has one", [])
+
+
+class Instruction(NamedTuple):
+    """One that Dynamo is about to trace."""
+
+    code: CodeType
+    line: int
+    opname: str
+    argument: Any
+    stack: list[Any]  # of Dynamo's variables
+    is_in_subgraph: bool  # as the passes of an `autograd.Function` are
+
+
+class _Watching(threading.local):
+    watcher: Callable[[Instruction], None] | None = None
+
+
+_watching = _Watching()
+
+
+@contextmanager
+def watching_dynamo(watcher: Callable[[Instruction], None]) -> Iterator[None]:
+    """Shows `watcher` each instruction that Dynamo traces in this thread."""
+    _report_instructions()
+    outer, _watching.watcher = _watching.watcher, watcher
+    try:
+        yield
+    finally:
+        _watching.watcher = outer
+
+
+@cache
+def _report_instructions() -> None:
+    translator = import_module("torch._dynamo.symbolic_convert").InstructionTranslatorBase
+    step = translator.step
+
+    @wraps(step)
+    def reporting_step(tx: Any) -> Any:
+        if _watching.watcher and tx.instruction_pointer is not None:
+            following = tx.instructions[tx.instruction_pointer]
+            _watching.watcher(
+                Instruction(
+                    code=tx.f_code,
+                    line=following.starts_line or tx.lineno,
+                    opname=following.opname,
+                    argument=following.argval,
+                    stack=tx.stack,
+                    is_in_subgraph=tx.output.current_tracer.parent is not None,
+                )
+            )
+        return step(tx)
+
+    translator.step = reporting_step
 
 
 def cancel_random_calls() -> None:

@@ -590,3 +590,24 @@ def test_a_hook_on_all_modules_that_comes_and_goes():
         return before, during, scan(step, h, xs)
 
     same(program)
+
+
+@pytest.mark.parametrize(
+    "asks",
+    [
+        lambda h, first: h is first,
+        lambda h, first: h.requires_grad,
+        lambda h, first: getattr(h, "is_first", False),
+        lambda h, first: hasattr(h, "is_first"),
+        lambda h, first: h.stride(0) == 8,
+        lambda h, first: h.is_contiguous(),
+    ],
+)
+def test_a_step_that_asks_about_a_tensor_as_an_object(asks):
+    def program(scan):
+        first, xs = torch.randn(2, 8)[:, :4], leaf(6, 2, 4)
+        first.is_first = True
+        return scan(lambda h, x: (h + x if asks(h, first) else h * x, h), first, xs)
+
+    with pytest.warns(rnnfuse.EagerLoopWarning, match="test_like_the_loop.*the step asks for"):
+        same(program)

@@ -21,6 +21,7 @@ from rnnfuse import torch_private
 from rnnfuse.backends import selection
 from rnnfuse.runtime import reporting
 from rnnfuse.scan.arguments import Arguments, Nest
+from rnnfuse.scan.capture.inspection import Inspections
 from rnnfuse.scan.loop import Step
 from rnnfuse.scan.unfusable import Origin, Transient, Unfusable
 
@@ -127,9 +128,11 @@ class Frame:
             self._start()
         self._captures += 1
         examples = _new_examples(given)
-        _thread.judge = judge
+        inspections = Inspections()
+        _thread.judge = lambda: judge() or inspections.refusal
         try:
-            found, result = self._compile(step, examples)
+            with torch_private.watching_dynamo(inspections):
+                found, result = self._compile(step, examples)
         except Unfusable:
             raise
         except Exception as error:

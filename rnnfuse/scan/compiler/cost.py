@@ -7,10 +7,13 @@ on both sides of the line.
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from rnnfuse.scan.graph import VIEWS, Graph, Node, ancestry
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv")
 _REPACKING = 1.3  # what a matmul at every step loses by packing its weights again
+_SPILLED = 2  # what an operator loses on whole sequences, which do not fit in the cache
 _TRAINING = 3  # forward and backward together, over forward alone
 
 
@@ -52,6 +55,18 @@ class Cost(NamedTuple):
         return self.bytes + steps * self.bytes_per_step
 
 
+def of_gathering(inputs: Iterable[Tensor]) -> float:
+    """The seconds to copy those `[time, batch, ...]` inputs whose rows are scattered in memory.
+
+    A kernel needs dense rows, where the loop reads its inputs as they are.
+    """
+    seconds = 0.0
+    for x in inputs:
+        if not x.is_contiguous() and x.dim() > 2 and x.stride(2) > x.shape[3:].numel():
+            seconds += x.numel() * RATES.get(x.device.type, RATES["cpu"]).element * _SPILLED
+    return seconds
+
+
 class Estimator:
     def __init__(self, graph: Graph, batch: int, training: bool) -> None:
         self.graph, self.batch, self.training = graph, batch, training
@@ -73,8 +88,7 @@ class Estimator:
         """A program's share: nodes that run `once`, at `each_step`, and `batched` over time."""
         fixed = self.rates.call + self._starting(once + batched) + self._computing(once)
         per_step = self._starting(each_step) + self._computing(each_step)
-        # Whole sequences do not fit in the cache.
-        per_step += self._computing(batched, spilled=2)
+        per_step += self._computing(batched, spilled=_SPILLED)
         return Cost(fixed, per_step, 0, self.bytes(batched) / 2 if self.training else 0)
 
     def elements(self, node: Node) -> int:

@@ -20,6 +20,7 @@ from rnnfuse.scan import loop
 from rnnfuse.scan.arguments import Arguments
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.capture.dynamo import Examples, Found, Frame, Judge
+from rnnfuse.scan.compiler import cost
 from rnnfuse.scan.loop import Scanned, Step
 from rnnfuse.scan.runtime import build, fallback
 from rnnfuse.scan.runtime.explain import explained
@@ -224,7 +225,7 @@ def _gains(program: Program, given: Arguments, batch: int, training: bool) -> bo
         raise Unfusable("a fused kernel would be slower than the loop at these sizes", remedy)
     if ours.memory(given.steps) > 2 * loops.memory(given.steps) + _SPARE_BYTES:
         raise Unfusable("a fused kernel would take far more memory than the loop", remedy)
-    return ours.time(given.steps) <= loops.time(given.steps)
+    return ours.time(given.steps) + cost.of_gathering(given.inputs) <= loops.time(given.steps)
 
 
 def _run_program(choice: _Choice, given: Arguments) -> Scanned:
