@@ -66,7 +66,7 @@ def run_nests(
     threads: int,
     torch_threads: int,
     sizes: Sequence[int],
-    tensors: Sequence[int],
+    tensors: Sequence[tuple[int, int, bool]],
     saved: int,
     scratch_bytes: int,
     /,

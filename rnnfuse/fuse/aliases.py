@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rnnfuse.fuse.plan import Plan, Span
+from rnnfuse.fuse.plan import LoopPlan, Span
 from rnnfuse.fuse.scope import Scope
 from rnnfuse.fuse.sharing import Sharing
 from rnnfuse.fuse.site import Site
@@ -21,7 +21,7 @@ from rnnfuse.scan.capture.dynamo import Found
 from rnnfuse.scan.unfusable import Unfusable
 
 
-def check_containers(plan: Plan, span: Span, state: State, scope: Scope) -> None:
+def check_containers(plan: LoopPlan, span: Span, state: State, scope: Scope) -> None:
     """What was looked up ahead of the steps must not be what they change."""
     sources, targets, containers = plan.sources(span), plan.targets(span), state.carrier.containers
     read = sources + [listed for listed, _ in span.steps.lists]
@@ -45,7 +45,7 @@ def check_outputs(shared: Sharing, watched: int) -> None:
         raise Unsettled("the loop gathers a state from before its start")
 
 
-def check_writes(plan: Plan, span: Span, state: State, shared: Sharing, found: Found) -> None:
+def check_writes(plan: LoopPlan, span: Span, state: State, shared: Sharing, found: Found) -> None:
     """A tensor that the steps change in place must be theirs alone."""
     targets = [target for target in plan.targets(span) if type(target) is not list]
     if not (targets or state.written):

@@ -11,7 +11,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from rnnfuse import torch_private
 from rnnfuse.fuse import aliases, gathered, sequences, sharing, traced
 from rnnfuse.fuse.gathered import Rows
-from rnnfuse.fuse.plan import Appended, Formula, Plan, Span, Written
+from rnnfuse.fuse.plan import Appended, Formula, LoopPlan, Span, Written
 from rnnfuse.fuse.scope import Scope, Unknown
 from rnnfuse.fuse.sharing import Sharing
 from rnnfuse.fuse.site import Site
@@ -42,7 +42,7 @@ class Attempt:
     def __init__(
         self,
         site: Site,
-        plan: Plan,
+        plan: LoopPlan,
         scope: Scope,
         span: Span,
         before: Snapshot | None,

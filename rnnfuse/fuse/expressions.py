@@ -6,7 +6,7 @@ import re
 from rnnfuse.fuse import names
 from rnnfuse.fuse.formulas import Formulas
 from rnnfuse.fuse.indexing import indexed
-from rnnfuse.fuse.plan import Formula, Indexed, Plan, Written
+from rnnfuse.fuse.plan import Formula, Indexed, LoopPlan, Written
 from rnnfuse.fuse.site import Site
 from rnnfuse.fuse.source import expression
 
@@ -19,7 +19,7 @@ def hidden(code: str) -> str:
 
 
 class Expressions(ast.NodeTransformer):
-    def __init__(self, site: Site, plan: Plan, formulas: Formulas) -> None:
+    def __init__(self, site: Site, plan: LoopPlan, formulas: Formulas) -> None:
         self._site, self._plan, self._formulas = site, plan, formulas
         self.lists: dict[str, int] = {}  # by their text, as places among the outputs
         self._inputs: dict[str, int] = {}  # likewise

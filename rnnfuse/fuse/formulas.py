@@ -6,7 +6,7 @@ from types import FunctionType
 
 from rnnfuse.fuse import names
 from rnnfuse.fuse.iterables import Steps
-from rnnfuse.fuse.plan import Formula, Plan, Span
+from rnnfuse.fuse.plan import Formula, LoopPlan, Span
 from rnnfuse.fuse.scope import Scope, Unknown, category, getter
 from rnnfuse.fuse.site import Site
 from rnnfuse.fuse.source import expression, function_of, statements
@@ -18,7 +18,7 @@ _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.T
 class Formulas:
     """Looks values up in a real run, and records in the plan what it has relied on."""
 
-    def __init__(self, site: Site, plan: Plan, scope: Scope, steps: Steps, start: int) -> None:
+    def __init__(self, site: Site, plan: LoopPlan, scope: Scope, steps: Steps, start: int) -> None:
         self._site, self._plan, self._scope = site, plan, scope
         self.values: list[object] = []  # of the plan's getters
         self._span = Span(steps, start, start + 1, self.values)

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from rnnfuse.fuse.formulas import Formulas
-from rnnfuse.fuse.plan import Indexed, Plan
+from rnnfuse.fuse.plan import Indexed, LoopPlan
 
 
 def indexed(
-    node: ast.Subscript, formulas: Formulas, plan: Plan
+    node: ast.Subscript, formulas: Formulas, plan: LoopPlan
 ) -> tuple[Indexed, list[ast.expr]] | None:
     """That place, and the index into what is there. The plan learns what the loop goes over."""
     parts = list(node.slice.elts) if isinstance(node.slice, ast.Tuple) else [node.slice]

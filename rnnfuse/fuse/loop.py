@@ -9,7 +9,7 @@ from rnnfuse import torch_private
 from rnnfuse.backends import selection
 from rnnfuse.fuse import iterables
 from rnnfuse.fuse.attempt import Attempt, Fused
-from rnnfuse.fuse.plan import Plan, Span
+from rnnfuse.fuse.plan import LoopPlan, Span
 from rnnfuse.fuse.report import LONG, Reporter
 from rnnfuse.fuse.scope import Scope, Unknown
 from rnnfuse.fuse.site import Site
@@ -44,9 +44,9 @@ class Loop:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.reporter = Reporter(site)
-        self._plans: list[Plan] = []
+        self._plans: list[LoopPlan] = []
 
-    def plan(self, scope: Scope, steps: iterables.Steps, start: int) -> tuple[Plan, Span]:
+    def plan(self, scope: Scope, steps: iterables.Steps, start: int) -> tuple[LoopPlan, Span]:
         for plan in self._plans:
             scope.looked_into.clear()
             if span := plan.span(scope, steps, start):
@@ -83,7 +83,7 @@ class Run:
         self._is_over_time = False
         self._start_span(None)
 
-    def _start_span(self, plan: Plan | None) -> None:
+    def _start_span(self, plan: LoopPlan | None) -> None:
         self._plan = plan
         self._watched = 0
         self._before: Snapshot | None = None
@@ -124,7 +124,7 @@ class Run:
                 else:
                     self._give_up(refusal, plan, scope, span.stop)
 
-    def _why_no_more(self, plan: Plan, steps: iterables.Steps) -> Unfusable | None:
+    def _why_no_more(self, plan: LoopPlan, steps: iterables.Steps) -> Unfusable | None:
         """Why Python must run all the steps that are left."""
         if plan.indexes_layers:
             return Unfusable("it is a loop over layers")
@@ -141,7 +141,7 @@ class Run:
             return self._refusal or Unfusable(problem, "Choose with `torch.where`, not `if`.")
         return None
 
-    def _try(self, plan: Plan, scope: Scope, span: Span) -> Fused | None:
+    def _try(self, plan: LoopPlan, scope: Scope, span: Span) -> Fused | None:
         """Raises `Unsettled` if another step in Python may change the outcome."""
         attempt = Attempt(self._loop.site, plan, scope, span, self._before, self._watched)
         state, failure = attempt.state, self._failure
@@ -169,7 +169,7 @@ class Run:
         self.is_done = fused.stop == span.steps.length
         self._plan = self._before = None
 
-    def _watch_step(self, plan: Plan, scope: Scope) -> None:
+    def _watch_step(self, plan: LoopPlan, scope: Scope) -> None:
         carried = {name: scope.variables.get(name, Unknown) for name in plan.carried}
         roots = plan.roots(scope) if self._looks_deep else []
         self._before, self._watched = Snapshot(carried, roots), self._watched + 1
@@ -190,7 +190,7 @@ class Run:
         else:
             self.steps = self._steps.take(self._position, None)
 
-    def _give_up(self, refusal: Unfusable, plan: Plan, scope: Scope, stop: int) -> None:
+    def _give_up(self, refusal: Unfusable, plan: LoopPlan, scope: Scope, stop: int) -> None:
         self._refusal = refusal.without_frames()
         # A loop that gathers outputs may keep its state in modules, out of sight.
         variables = plan.carried + plan.invariant if plan.outputs else plan.carried

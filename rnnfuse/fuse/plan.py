@@ -16,7 +16,7 @@ class Span(NamedTuple):
     steps: Steps
     start: int
     stop: int
-    lookups: Sequence[Any]  # the values of `Plan.getters`
+    lookups: Sequence[Any]  # the values of `LoopPlan.getters`
 
 
 class Formula(NamedTuple):
@@ -70,7 +70,7 @@ class Written(NamedTuple):
 
 
 @dataclass
-class Plan:
+class LoopPlan:
     """It holds for runs whose lookups are of these categories, and whose tests come out alike."""
 
     item: Item

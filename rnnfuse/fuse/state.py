@@ -7,10 +7,18 @@ from torch import Tensor
 
 from rnnfuse import torch_private
 from rnnfuse.fuse import traced
-from rnnfuse.fuse.plan import Plan
+from rnnfuse.fuse.plan import LoopPlan
 from rnnfuse.fuse.scope import Scope, Unknown
 from rnnfuse.fuse.snapshot import Snapshot, tensors_in
-from rnnfuse.fuse.traced import Accumulated, Carrier, Nested, Overwritten, Rebound, Same, Slot
+from rnnfuse.fuse.traced import (
+    Accumulated,
+    AssignedSlot,
+    Carrier,
+    Nested,
+    Overwritten,
+    Rebound,
+    Same,
+)
 from rnnfuse.layer.tensors import is_plain
 from rnnfuse.scan.unfusable import Unfusable
 from rnnfuse.torch_private import SideEffect
@@ -26,7 +34,7 @@ class State:
     """`before` is a snapshot from one step earlier, if that step has run in Python."""
 
     def __init__(
-        self, plan: Plan, scope: Scope, before: Snapshot | None, left_out: Collection[int] = ()
+        self, plan: LoopPlan, scope: Scope, before: Snapshot | None, left_out: Collection[int] = ()
     ) -> None:
         """`left_out` are the numbers of the slots whose values no step needs from the last."""
         self._plan, self._before = plan, before
@@ -45,7 +53,7 @@ class State:
             if number in left_out:
                 self.not_carried += tensors_in([change.new])
             layout = None if number in left_out else self._layout(number, change.new, change.old)
-            slots.append(Slot(change.holder, change.key, layout))
+            slots.append(AssignedSlot(change.holder, change.key, layout))
             self.in_slots.append(change.new)
         containers = {
             id(slot.holder): slot.holder for slot in slots if traced.is_container(slot.holder)

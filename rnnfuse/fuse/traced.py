@@ -46,7 +46,7 @@ class Nested(NamedTuple):
     parts: tuple[Any, ...]
 
 
-class Slot(NamedTuple):
+class AssignedSlot(NamedTuple):
     """An attribute, or an item of a list or a dictionary, that the step assigns."""
 
     holder: Any
@@ -69,7 +69,7 @@ class Carrier(NamedTuple):
     """Where the tensors of `scan`'s state belong, in order."""
 
     variables: tuple[Any, ...]  # their layouts
-    slots: tuple[Slot, ...]
+    slots: tuple[AssignedSlot, ...]
     containers: tuple[Any, ...]  # those that hold slots
     kinds: tuple[type, ...]  # the layout of each tensor
 

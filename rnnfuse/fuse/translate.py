@@ -22,7 +22,7 @@ from rnnfuse.fuse import names
 from rnnfuse.fuse.expressions import Expressions, hidden
 from rnnfuse.fuse.formulas import Formulas
 from rnnfuse.fuse.iterables import Item, Steps
-from rnnfuse.fuse.plan import Appended, Plan
+from rnnfuse.fuse.plan import Appended, LoopPlan
 from rnnfuse.fuse.scope import Scope
 from rnnfuse.fuse.site import Site, appended_to, other_uses
 from rnnfuse.fuse.source import expression, function_of, statements
@@ -31,9 +31,9 @@ READS_OUTPUT = "the loop reads {}, which it also fills"
 KEEP_IT = "Keep what a later step needs in a variable."
 
 
-def translate(site: Site, scope: Scope, steps: Steps, start: int) -> Plan:
+def translate(site: Site, scope: Scope, steps: Steps, start: int) -> LoopPlan:
     """The plan for this run, from step `start` on."""
-    plan = Plan(steps.item, refusal=site.refusal)
+    plan = LoopPlan(steps.item, refusal=site.refusal)
     translator = _Translator(site, plan, Formulas(site, plan, scope, steps, start))
     loop = copy.deepcopy(site.loop)
     body = translator.bind(loop.target, steps.item, count()) + translator.block(loop.body)
@@ -62,7 +62,7 @@ def translate(site: Site, scope: Scope, steps: Steps, start: int) -> Plan:
     return plan
 
 
-def _step(site: Site, plan: Plan, body: list[ast.stmt]) -> ast.FunctionDef:
+def _step(site: Site, plan: LoopPlan, body: list[ast.stmt]) -> ast.FunctionDef:
     # The user's names go in after `hidden`, which would rename any that is like one of ours.
     carried = f"({''.join(name + ', ' for name in plan.carried)})"
     before = f"""

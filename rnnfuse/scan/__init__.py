@@ -45,7 +45,7 @@ def scan(
     runs as that loop, with a warning that says why.
 
     Args:
-        step: any callable. Its state, input and output are tensors or nests of them.
+        step: any callable. Its state, input and output are tensors or pytrees of them.
         init: the first state. Each tensor keeps its shape from step to step.
         xs: the inputs, or `None`.
         length: the number of steps, if `xs` is `None`.

@@ -15,22 +15,22 @@ Leaf = Tensor | float | None
 _NUMBERS = (bool, int, float)
 
 
-class Nest:
+class Pytree:
     """A tensor, or tuples, lists and dicts of them. It may also hold `None` and Python numbers."""
 
-    def __init__(self, nest: Any, what: str) -> None:
+    def __init__(self, pytree: Any, what: str) -> None:
         self.leaves: list[Leaf]
         self.spec: Any  # `Tensor`, `tuple` for a flat one, or else a pytree's
-        if isinstance(nest, Tensor):
-            self.leaves, self.spec = [nest], Tensor
-        elif type(nest) is tuple and all(isinstance(leaf, Tensor) for leaf in nest):
-            self.leaves, self.spec = list(nest), tuple
+        if isinstance(pytree, Tensor):
+            self.leaves, self.spec = [pytree], Tensor
+        elif type(pytree) is tuple and all(isinstance(leaf, Tensor) for leaf in pytree):
+            self.leaves, self.spec = list(pytree), tuple
         else:
-            self.leaves, self.spec = tree_flatten(nest)
+            self.leaves, self.spec = tree_flatten(pytree)
             for leaf in self.leaves:
                 if not (leaf is None or isinstance(leaf, (Tensor, *_NUMBERS))):
                     raise TypeError(
-                        f"{what} must be a tensor or a nest of them, got {describe(leaf)}"
+                        f"{what} must be a tensor or a pytree of them, got {describe(leaf)}"
                     )
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
@@ -45,7 +45,7 @@ class Nest:
         return any(isinstance(leaf, _NUMBERS) for leaf in self.leaves)
 
     def holding(self, tensors: Sequence[Tensor]) -> Any:
-        """A nest like this one, with other tensors in it."""
+        """A pytree like this one, with other tensors in it."""
         if self.spec is Tensor:
             return tensors[0]
         if self.spec is tuple:
@@ -54,19 +54,21 @@ class Nest:
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
         return tree_unflatten(leaves, self.spec)
 
-    def with_tensors(self, tensors: Sequence[Tensor]) -> "Nest":
-        return Nest(self.holding(tensors), "a nest")
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Pytree":
+        return Pytree(self.holding(tensors), "a pytree")
 
-    def matched(self, nest: Any, what: str, like: str) -> list[Any]:
-        """What another nest has at each of this one's leaves. Tensors must keep their shapes."""
+    def matched(self, pytree: Any, what: str, like: str) -> list[Any]:
+        """What another pytree has at each of this one's leaves. Tensors must keep their shapes."""
         if self.spec is Tensor:
-            parts = [nest]
-        elif self.spec is tuple and type(nest) in (tuple, list) and len(nest) == len(self.leaves):
-            parts = list(nest)
+            parts = [pytree]
+        elif (
+            self.spec is tuple and type(pytree) in (tuple, list) and len(pytree) == len(self.leaves)
+        ):
+            parts = list(pytree)
         else:
             spec = tree_flatten(tuple(self.leaves))[1] if self.spec is tuple else self.spec
             try:
-                parts = spec.flatten_up_to(nest)
+                parts = spec.flatten_up_to(pytree)
             except ValueError as error:
                 raise ValueError(f"{what} must have the structure of {like}: {error}") from None
         for part, leaf in zip(parts, self.leaves):  # noqa: B905 (equal, and this is in the loop)
@@ -76,12 +78,12 @@ class Nest:
                 raise ValueError(f"{what} has {describe(part)} where {like} has {describe(leaf)}")
         return parts
 
-    def following(self, state: Any) -> "Nest":
+    def following(self, state: Any) -> "Pytree":
         """The state after this one. A number or `None` may have turned into anything."""
         parts = self.matched(state, "the step's new state", "init")
         if len(self.tensors) < len(self.leaves):
-            return Nest(tree_unflatten(parts, self.spec), "the step's new state")
-        following = Nest.__new__(Nest)
+            return Pytree(tree_unflatten(parts, self.spec), "the step's new state")
+        following = Pytree.__new__(Pytree)
         following.spec, following.leaves, following.tensors = self.spec, parts, parts
         return following
 
@@ -105,7 +107,7 @@ class Arguments:
         length: int | None = None,
         lengths: Lengths | None = None,
     ) -> None:
-        self.init, self.xs = Nest(init, "init"), Nest(xs, "xs")
+        self.init, self.xs = Pytree(init, "init"), Pytree(xs, "xs")
         self.reverse, self.dim = reverse, dim
         inputs = self.xs.tensors
         self.inputs = [_time_first(x, dim) for x in inputs] if dim else inputs
@@ -118,7 +120,7 @@ class Arguments:
 
     def _read_steps(self, length: int | None) -> int:
         if len(self.inputs) < len(self.xs.leaves) and self.xs.has_numbers:
-            raise TypeError("xs must be a tensor or a nest of them, got a Python number")
+            raise TypeError("xs must be a tensor or a pytree of them, got a Python number")
         if length is not None:
             if isinstance(length, bool) or not isinstance(length, (int, torch.SymInt, Tensor)):
                 raise TypeError(f"length must be an integer, got {describe(length)}")
@@ -156,11 +158,11 @@ class Arguments:
     def flattened(self, states: Sequence[Tensor], inputs: Sequence[Tensor]) -> "Arguments":
         """This call for a step whose state and input are tuples of these tensors."""
         other = copy.copy(self)
-        other.init, other.xs = Nest(tuple(states), "init"), Nest(tuple(inputs), "xs")
+        other.init, other.xs = Pytree(tuple(states), "init"), Pytree(tuple(inputs), "xs")
         other.inputs = list(inputs)
         return other
 
-    def window(self, init: Nest, times: slice) -> "Arguments":
+    def window(self, init: Pytree, times: slice) -> "Arguments":
         """This call over some of its times, from another state."""
         other = copy.copy(self)
         other.init, other.steps = init, times.stop - times.start

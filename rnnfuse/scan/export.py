@@ -17,7 +17,7 @@ from rnnfuse import torch_private
 from rnnfuse.backends import selection
 from rnnfuse.runtime import reporting
 from rnnfuse.scan import loop
-from rnnfuse.scan.arguments import Arguments, Nest, split_result
+from rnnfuse.scan.arguments import Arguments, Pytree, split_result
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.scan.compiler.rewrites import gru_gates, lstm_gates
 from rnnfuse.scan.loop import Scanned, Step
@@ -42,7 +42,7 @@ def _sequences(given: Arguments) -> Tensors:
     return [x.flip(0) for x in sequences] if given.reverse else sequences
 
 
-def _finished(given: Arguments, final: Tensors, ys: Nest, outputs: Tensors) -> Scanned:
+def _finished(given: Arguments, final: Tensors, ys: Pytree, outputs: Tensors) -> Scanned:
     outputs = [given.masked(y.flip(0) if given.reverse else y) for y in outputs]
     return Scanned(given.init, final, ys, outputs)
 
@@ -60,7 +60,7 @@ def _flat(step: Step, given: Arguments) -> Callable[[Tensors, Tensors], tuple[Te
 
     def flat_step(states: Tensors, inputs: Tensors) -> Any:
         stepped, y = split_result(step(init.holding(states), xs.holding(inputs[:count])))
-        following = Nest(stepped, "the step's new state").tensors
+        following = Pytree(stepped, "the step's new state").tensors
         if init.spec not in (Tensor, tuple):  # a dict may have come back in another order
             following = init.following(stepped).tensors
         if has_lengths:
@@ -85,8 +85,8 @@ def _exported(step: Step, given: Arguments) -> Scanned:
             if not isinstance(given.steps, int):
                 raise
             return loop.run(step, given)  # at a fixed length, unrolling is right too
-    nest = Nest(ys, "the step's output")
-    return _finished(given, list(final), nest, nest.tensors)
+    pytree = Pytree(ys, "the step's output")
+    return _finished(given, list(final), pytree, pytree.tensors)
 
 
 class _DetachedForOnnx(TorchFunctionMode):
@@ -127,7 +127,7 @@ def _traced(step: Step, given: Arguments) -> Scanned:
     def with_weights(states: Tensors, inputs: Tensors, passed: Tensors) -> tuple[Tensor, ...]:
         with _PassingWeights(dict(zip(map(id, weights), passed, strict=True))):
             following, y = flat_step(states, inputs)
-        return *following, *Nest(y, "the step's output").tensors
+        return *following, *Pytree(y, "the step's output").tensors
 
     with torch_private.untraced(), torch.no_grad(), torch.random.fork_rng():
         example = states, [x[0] for x in sequences], weights

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rnnfuse.scan.arguments import Arguments, Nest, along, split_result
+from rnnfuse.scan.arguments import Arguments, Pytree, along, split_result
 from rnnfuse.torch_private import tree_unflatten
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -15,9 +15,9 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 class Scanned(NamedTuple):
     """The result of a call, flattened."""
 
-    state: Nest  # the structure of `final`
+    state: Pytree  # the structure of `final`
     final: list[Tensor]
-    ys: Nest  # the structure of `outputs`
+    ys: Pytree  # the structure of `outputs`
     outputs: list[Tensor]  # with time first
 
 
@@ -36,7 +36,7 @@ def run(step: Step, given: Arguments) -> Scanned:
         if active:
             state = state.with_tensors(kept_where_ended(active[t], state.tensors, before))
         if first is None:
-            first = Nest(y, "the step's output")
+            first = Pytree(y, "the step's output")
         history.append(first.matched(y, "a step's output", "the first step's"))
     assert first is not None
     if given.reverse:
@@ -44,7 +44,7 @@ def run(step: Step, given: Arguments) -> Scanned:
     stacked = [_stacked(steps, given) for steps in zip(*history, strict=True)]
     outputs = [y for y in stacked if y is not None]
     if first.has_numbers:
-        first = Nest(tree_unflatten(stacked, first.spec), "the step's output")
+        first = Pytree(tree_unflatten(stacked, first.spec), "the step's output")
     return Scanned(state, state.tensors, first, outputs)
 
 

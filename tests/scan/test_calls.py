@@ -316,8 +316,8 @@ H0, XS = torch.zeros(B, H), torch.zeros(T, B, H)
     ("arguments", "options", "error", "message"),
     [
         ((None, H0, XS), {}, TypeError, "must be callable"),
-        ((identity, (H0, "1"), XS), {}, TypeError, "init must be a tensor or a nest"),
-        ((identity, H0, (XS, 1.0)), {}, TypeError, "xs must be a tensor or a nest"),
+        ((identity, (H0, "1"), XS), {}, TypeError, "init must be a tensor or a pytree"),
+        ((identity, H0, (XS, 1.0)), {}, TypeError, "xs must be a tensor or a pytree"),
         ((identity, H0, None), {}, ValueError, "pass the number of steps as `length=`"),
         ((identity, H0, None), {"length": -1}, ValueError, "must not be negative"),
         ((identity, H0, None), {"length": 2.0}, TypeError, "length must be an integer"),

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import rnnfuse
 from rnnfuse.backends.cpu import CpuBackend, instruction_sets
 from rnnfuse.scan.compiler.nests import choice
-from rnnfuse.scan.compiler.nests.layout import Tiling
+from rnnfuse.scan.compiler.nests.layout import NestTiling
 from rnnfuse.scan.runtime import build, nest_kernel
 from tests.scan.checking import check, loop, outcomes
 
@@ -243,7 +243,7 @@ def test_lengths_reversed_and_recomputed_in_float64(name):
 @pytest.mark.parametrize(("size", "across"), [(1, False), (4, False), (16, True)])
 def test_tilings_threads_and_instruction_sets(isa, size, across, nests, monkeypatch):
     def tiling(plan, dtype, sizes):
-        return Tiling(size, across, sizes.vector_bytes // dtype.itemsize, 12)
+        return NestTiling(size, across, sizes.vector_bytes // dtype.itemsize, 12)
 
     monkeypatch.setattr("rnnfuse.backends.selection.get", lambda *_: CpuBackend(isa))
     monkeypatch.setattr(nest_kernel, "best_tiling", tiling)
@@ -263,7 +263,7 @@ def test_batch_first_inputs_are_read_in_place(size, across, axes, monkeypatch):
         return h, h
 
     def tiling(plan, dtype, sizes):
-        return Tiling(size, across, sizes.vector_bytes // dtype.itemsize, 12)
+        return NestTiling(size, across, sizes.vector_bytes // dtype.itemsize, 12)
 
     def recorded(tensor, shared=nest_kernel._shared):
         arguments.append(shared(tensor))

@@ -18,7 +18,7 @@ _CLEAR_WIN = 0.95
 _comparisons: dict[tuple[Config, str], "Comparison"] = {}
 
 
-class Workload(Protocol):
+class TimedWorkload(Protocol):
     """A call without its tensors and its length. It must pickle."""
 
     @property
@@ -43,13 +43,13 @@ class Workload(Protocol):
         """The call on synthetic tensors, with backward if it trains. For a worker process only."""
 
 
-def comparison_for(workload: Workload) -> "Comparison":
+def comparison_for(workload: TimedWorkload) -> "Comparison":
     key = workload.config, workload.key
     return _comparisons.get(key) or _comparisons.setdefault(key, Comparison(workload))
 
 
 class Comparison:
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: TimedWorkload) -> None:
         config = workload.config
         self._workload, self._key, self._trains = workload, workload.key, config.training
         self._autotuner = autotuner_for(config)
@@ -128,7 +128,9 @@ class Comparison:
         self._is_settled = self._timings is not None or is_hopeless
 
 
-def _time_call(workload: Workload, plan: Plan | None, steps: int, benchmark: Benchmark) -> Timing:
+def _time_call(
+    workload: TimedWorkload, plan: Plan | None, steps: int, benchmark: Benchmark
+) -> Timing:
     """Runs in the worker, whose own autotuner is given the plan that is not on disk yet."""
     if plan is not None:
         autotuner_for(benchmark.config).use(plan)

@@ -121,7 +121,7 @@ class Plan:
     rejected: dict[str, str] = field(default_factory=dict)  # with the reason
     timings: dict[str, Timings] = field(default_factory=dict)
     tuned: bool = False  # whether every candidate is timed or left out
-    calls: dict[str, CallTimings] = field(default_factory=dict)  # by `Workload.key`
+    calls: dict[str, CallTimings] = field(default_factory=dict)  # by `TimedWorkload.key`
     faults: dict[str, str] = field(default_factory=dict)  # tiers that crashed or hung, and how
 
     def why_excluded(self, name: str) -> str | None:

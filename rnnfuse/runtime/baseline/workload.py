@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True)
 class StockWorkload(ABC):
-    """A `comparison.Workload`. Each way into rnnfuse has a subclass, which says how to call it."""
+    """A `comparison.TimedWorkload`. Each way into rnnfuse has a subclass, which makes the call."""
 
     cell: Cell
     device: torch.device

@@ -20,7 +20,7 @@ from torch import Tensor, fx, nn
 from rnnfuse import torch_private
 from rnnfuse.backends import selection
 from rnnfuse.runtime import reporting
-from rnnfuse.scan.arguments import Arguments, Nest
+from rnnfuse.scan.arguments import Arguments, Pytree
 from rnnfuse.scan.capture.inspection import Inspections
 from rnnfuse.scan.loop import Step
 from rnnfuse.scan.unfusable import Origin, Transient, Unfusable
@@ -43,9 +43,9 @@ class Found(NamedTuple):
 class Examples(NamedTuple):
     """Stand-ins for the state and for one step's input. Nothing reads their values."""
 
-    state: Nest
-    x: Nest
-    nests: tuple[Any, Any]
+    state: Pytree
+    x: Pytree
+    pytrees: tuple[Any, Any]
 
 
 class _ThreadState(threading.local):
@@ -67,12 +67,14 @@ def _call_step(step: Step, state: Any, x: Any) -> Any:
     return result, _copied(state), _copied(x)
 
 
-def _tensors(nest: Any) -> list[Tensor]:
-    if isinstance(nest, dict):
-        nest = [nest[key] for key in sorted(nest)] if all(type(k) is str for k in nest) else []
-    if isinstance(nest, (list, tuple)):
-        return [tensor for part in nest for tensor in _tensors(part)]
-    return [nest] if isinstance(nest, Tensor) else []
+def _tensors(pytree: Any) -> list[Tensor]:
+    if isinstance(pytree, dict):
+        pytree = (
+            [pytree[key] for key in sorted(pytree)] if all(type(k) is str for k in pytree) else []
+        )
+    if isinstance(pytree, (list, tuple)):
+        return [tensor for part in pytree for tensor in _tensors(part)]
+    return [pytree] if isinstance(pytree, Tensor) else []
 
 
 def _tie_sizes(states: list[Tensor], next_states: list[Tensor], inputs: list[Tensor]) -> None:
@@ -86,15 +88,15 @@ def _tie_sizes(states: list[Tensor], next_states: list[Tensor], inputs: list[Ten
             continue
 
 
-def _copied(nest: Any) -> Any:
-    if isinstance(nest, Tensor):
-        return nest[...]
-    if isinstance(nest, dict) and type(nest) is dict:
-        return {key: _copied(value) for key, value in nest.items()}
-    if isinstance(nest, (list, tuple)):
-        parts = [_copied(part) for part in nest]
-        return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
-    return nest
+def _copied(pytree: Any) -> Any:
+    if isinstance(pytree, Tensor):
+        return pytree[...]
+    if isinstance(pytree, dict) and type(pytree) is dict:
+        return {key: _copied(value) for key, value in pytree.items()}
+    if isinstance(pytree, (list, tuple)):
+        parts = [_copied(part) for part in pytree]
+        return type(pytree)(*parts) if hasattr(pytree, "_fields") else type(pytree)(parts)
+    return pytree
 
 
 class Frame:
@@ -170,7 +172,7 @@ def _call(function: Callable[..., Any], step: Step, examples: Examples) -> tuple
     settings = selection.current.forced, reporting.current.dry_run
     selection.current.forced, reporting.current.dry_run = selection.REFERENCE, None
     try:
-        result = function(step, *examples.nests)
+        result = function(step, *examples.pytrees)
         return _thread.found, result
     finally:
         selection.current.forced, reporting.current.dry_run = settings

@@ -58,10 +58,12 @@ def _attribute(name: str, instruction: Instruction) -> str | None:
 
 
 def _is_computed(variable: Any) -> bool:
-    """Weights have a source, and so have guards. The step's state and input are views, with none."""
+    """A weight has a source, and guards. The step's state and input are views, with neither."""
     return bool(variable is not None and variable.source is None and variable.is_tensor())
 
 
 def _looks_up_by_name(variable: Any) -> bool:
-    is_builtin = variable is not None and "Builtin" in type(variable.realize()).__name__
+    if variable is None:
+        return False
+    is_builtin = type(variable.realize()).__name__.endswith("BuiltinVariable")
     return is_builtin and variable.as_python_constant() in (getattr, hasattr)

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from rnnfuse import torch_private
 from rnnfuse.layer.tensors import is_plain
-from rnnfuse.scan.arguments import Nest, split_result
+from rnnfuse.scan.arguments import Pytree, split_result
 from rnnfuse.scan.capture import aten
 from rnnfuse.scan.capture.checkpoints import inline_checkpoints
 from rnnfuse.scan.capture.floats import Floats, is_arithmetic
@@ -59,7 +59,7 @@ class CapturedStep:
         # Returned in place of the graph's outputs, to show where each one ends up.
         self.tokens = tuple(torch.empty(0, device="cpu") for _ in self._outputs)
 
-    def bind(self, state: Nest, x: Nest, arguments: Sequence[Any], result: Any) -> None:
+    def bind(self, state: Pytree, x: Pytree, arguments: Sequence[Any], result: Any) -> None:
         """Finds what each placeholder and output is for, from the call that was captured."""
         aten.require_few_operators(len(self._origins) - len(self._placeholders))
         places = {id(t): Place("arguments", k) for k, t in enumerate(arguments)}
@@ -80,7 +80,7 @@ class CapturedStep:
 
         stepped, y = split_result(result)
         try:
-            self.ys = Nest(y, "the step's output")
+            self.ys = Pytree(y, "the step's output")
             parts = _parts(state, stepped)
         except (TypeError, ValueError) as error:  # the loop will raise it
             raise Unfusable(str(error)) from None
@@ -142,7 +142,7 @@ class CapturedStep:
 
     # Tracing.
 
-    def graphs(self, state: Nest, x: Nest, arguments: Sequence[Any]) -> Iterator[Graph]:
+    def graphs(self, state: Pytree, x: Pytree, arguments: Sequence[Any]) -> Iterator[Graph]:
         """The step with each axis that may be its batch, the likeliest first."""
         sizes = {
             example_of(node).node.expr: value
@@ -173,8 +173,8 @@ class CapturedStep:
 
     def _trace(
         self,
-        state: Nest,
-        x: Nest,
+        state: Pytree,
+        x: Pytree,
         arguments: Sequence[Any],
         sizes: dict[sympy.Expr, int],
         stand_in: int | None,
@@ -327,7 +327,7 @@ class CapturedStep:
         ]
 
 
-def _parts(state: Nest, stepped: Any) -> list[Tensor]:
+def _parts(state: Pytree, stepped: Any) -> list[Tensor]:
     """The next state's tensors. They are tokens, so their shapes cannot be compared yet."""
     like = state.with_tensors([torch.empty(0, device="cpu") for _ in state.tensors])
     parts = like.matched(stepped, "the step's new state", "init")
@@ -352,7 +352,7 @@ def _taken(places: Sequence[Place], tensors: dict[str, Any]) -> list[Any]:
     return [tensors[place.among][place.number] for place in places]
 
 
-def _guess_batch(state: Nest, x: Nest) -> int:
+def _guess_batch(state: Pytree, x: Pytree) -> int:
     """A leading size of the state, and of the input too if there is one."""
     leading = [size for part in state.tensors for size in part.shape[:-1] or part.shape]
     shared = [part.shape[0] for part in x.tensors if part.dim() and part.shape[0] in leading]

@@ -18,9 +18,9 @@ from rnnfuse.scan.compiler.cost import Cost, Estimator
 from rnnfuse.scan.compiler.nests import cpp_kernel
 from rnnfuse.scan.compiler.nests.axes import Axis
 from rnnfuse.scan.compiler.nests.choice import Sizes, best_plan, best_tiling, estimate, interval
-from rnnfuse.scan.compiler.nests.layout import Tiling
+from rnnfuse.scan.compiler.nests.layout import NestTiling
 from rnnfuse.scan.compiler.nests.passes import Source
-from rnnfuse.scan.compiler.nests.plan import Backward, Plan, Slot
+from rnnfuse.scan.compiler.nests.plan import Backward, NestPlan, TensorSlot
 from rnnfuse.scan.graph import Graph, Node
 from rnnfuse.scan.runtime.kernel import Computed, Description, NeedsLoop, Settings
 from rnnfuse.torch_private import any_requires_grad, bare_apply
@@ -35,7 +35,7 @@ class PlannedKernel:
     reads_results = False
     works_in_place = False
 
-    def __init__(self, graph: Graph, plan: Plan, dtype: torch.dtype) -> None:
+    def __init__(self, graph: Graph, plan: NestPlan, dtype: torch.dtype) -> None:
         self.graph, self.plan, self.dtype, self.device = graph, plan, dtype, graph.states[0].device
         self.operands = [slot.node for slot in plan.operands if slot.node is not plan.active]
         self.returned = [slot.node for slot in plan.outputs]
@@ -66,7 +66,7 @@ class NestKernel(PlannedKernel):
         moved = self.operands_that_vary() + self.returned
         same_type = all(node.dtype in (self.dtype, torch.int64) for node in moved)
         self.works_in_place = same_type and not has_lengths
-        self._tilings: list[Tiling] = []
+        self._tilings: list[NestTiling] = []
         self.compiled = cache(self._compile)
 
     def _sizes(self, batch: int) -> Sizes:
@@ -83,7 +83,7 @@ class NestKernel(PlannedKernel):
         """A new batch size keeps a tiling that is compiled, unless another is far better."""
         sizes = self._sizes(settings.batch)
 
-        def seconds(tiling: Tiling) -> float:
+        def seconds(tiling: NestTiling) -> float:
             return estimate(self.plan, tiling, sizes)
 
         best = best_tiling(self.plan, self.dtype, sizes)
@@ -94,7 +94,9 @@ class NestKernel(PlannedKernel):
             self, tiling, settings, estimate(self.plan, tiling, sizes._replace(threads=1))
         )
 
-    def _compile(self, tiling: Tiling, wanted: tuple[bool, ...] | None, every: int) -> "_Compiled":
+    def _compile(
+        self, tiling: NestTiling, wanted: tuple[bool, ...] | None, every: int
+    ) -> "_Compiled":
         passes = self.plan.passes(wanted)
         source = cpp_kernel.source(self.plan, passes, tiling, self.dtype, every)
         return _Compiled(cpu_compiler.load_unit(source.text, self.isa), source, passes.backward)
@@ -150,9 +152,11 @@ def _shared(tensor: Tensor | None) -> _Argument:
 
 
 class _Layout:
-    """Between a tensor of the step and its `Slot`. Usually that takes no copy."""
+    """Between a tensor of the step and its `TensorSlot`. Usually that takes no copy."""
 
-    def __init__(self, slot: Slot, batch: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, slot: TensorSlot, batch: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
         def size(factor: Axis | int) -> int:
             return factor if isinstance(factor, int) else batch if factor.is_batch else factor.size
 
@@ -258,7 +262,7 @@ class PreparedPlan(ABC, Generic[Compiled]):
 
     @abstractmethod
     def _compiled(self, wanted: tuple[bool, ...] | None) -> Compiled:
-        """`wanted` is as in `Plan.passes`."""
+        """`wanted` is as in `NestPlan.passes`."""
 
     @abstractmethod
     def _run_forward(
@@ -272,9 +276,9 @@ class PreparedPlan(ABC, Generic[Compiled]):
         compiled: Compiled,
         steps: int,
         read: list[Any],
-        written: dict[Slot, Tensor],
+        written: dict[TensorSlot, Tensor],
         saved: Tensor,
-    ) -> dict[Slot, Tensor]:
+    ) -> dict[TensorSlot, Tensor]:
         """The gradient of each `written` tensor, as a stack of parts that sum to it."""
 
 
@@ -282,7 +286,7 @@ class PreparedNests(PreparedPlan[_Compiled]):
     backend = "cpu"
 
     def __init__(
-        self, kernel: NestKernel, tiling: Tiling, settings: Settings, seconds: float
+        self, kernel: NestKernel, tiling: NestTiling, settings: Settings, seconds: float
     ) -> None:
         super().__init__(kernel, tiling.size, settings)
         self._kernel, self._tiling, self._seconds_per_step = kernel, tiling, seconds
@@ -304,9 +308,9 @@ class PreparedNests(PreparedPlan[_Compiled]):
         compiled: _Compiled,
         steps: int,
         read: list[Any],
-        written: dict[Slot, Tensor],
+        written: dict[TensorSlot, Tensor],
         saved: Tensor,
-    ) -> dict[Slot, Tensor]:
+    ) -> dict[TensorSlot, Tensor]:
         places = list(map(_shared, read))
         plan, (threads, group) = self._plan, self._division(steps)
         sums = {}

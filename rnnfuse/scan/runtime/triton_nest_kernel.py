@@ -15,7 +15,7 @@ from rnnfuse.scan.compiler.nests import blocks, triton_kernel
 from rnnfuse.scan.compiler.nests.choice import plans
 from rnnfuse.scan.compiler.nests.ir import MAY_FAIL
 from rnnfuse.scan.compiler.nests.passes import Source
-from rnnfuse.scan.compiler.nests.plan import Backward, Passes, Slot
+from rnnfuse.scan.compiler.nests.plan import Backward, Passes, TensorSlot
 from rnnfuse.scan.compiler.nests.schedule import Statement
 from rnnfuse.scan.compiler.nests.triton_kernel import BACKWARD, Kernels, lacking_axes
 from rnnfuse.scan.graph import Graph
@@ -113,7 +113,7 @@ class PreparedTritonNests(PreparedPlan[_Compiled]):
         dtypes = [torch.int64, torch.uint8, torch.uint8]
         sizes = [1, self.saved_bytes(compiled, TEST_RUN_STEPS), self._tasks * source.scratch_bytes]
 
-        def launch(name: str, slots: list[Slot]) -> Launch:
+        def launch(name: str, slots: list[TensorSlot]) -> Launch:
             counts = [
                 math.prod(layouts[s].shape) * (TEST_RUN_STEPS if s.varies else 1) for s in slots
             ]
@@ -134,7 +134,7 @@ class PreparedTritonNests(PreparedPlan[_Compiled]):
 
         return compiled._replace(launchers=[*tried([launch(*pair) for pair in tensors.items()])])
 
-    def _parts(self, slot: Slot) -> int:
+    def _parts(self, slot: TensorSlot) -> int:
         """How many tasks add to each element of its gradient."""
         return math.prod(self._tasks_along[axis.number] for axis in lacking_axes(slot, self._plan))
 
@@ -157,9 +157,9 @@ class PreparedTritonNests(PreparedPlan[_Compiled]):
         compiled: _Compiled,
         steps: int,
         read: list[Any],
-        written: dict[Slot, Tensor],
+        written: dict[TensorSlot, Tensor],
         saved: Tensor,
-    ) -> dict[Slot, Tensor]:
+    ) -> dict[TensorSlot, Tensor]:
         sums = {s: like.new_zeros(self._parts(s), *like.shape) for s, like in written.items()}
         compiled.launchers[1](steps, [None, saved, self._scratch(compiled), *read, *sums.values()])
         return sums

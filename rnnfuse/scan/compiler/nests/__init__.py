@@ -7,7 +7,7 @@ state stays in the cache. Everything else about a value keeps its axes.
 Each position along the tile's axis is a *member* of the tile. A *task* is one tile, at one position
 on each of the other parallel axes.
 
-`choice` is the way in: it makes a `Plan` for each choice of parallel axes, and prices them.
+`choice` is the way in: it makes a `NestPlan` for each choice of parallel axes, and prices them.
 The passes, in order:
 
     axes            finds the parallel axes, and follows them through reshapes

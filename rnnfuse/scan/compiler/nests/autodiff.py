@@ -42,7 +42,7 @@ class Variable:
         return self.value.shape
 
 
-class Tape:
+class Recorder:
     """The differentiable form of each operator."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rnnfuse.scan.compiler.expressions import SELECTIONS
 from rnnfuse.scan.compiler.nests.ir import Index, Op, memory_of
-from rnnfuse.scan.compiler.nests.plan import Plan
+from rnnfuse.scan.compiler.nests.plan import NestPlan
 from rnnfuse.scan.compiler.nests.schedule import TILE, Element, Statement, Term
 from rnnfuse.scan.graph import closure
 from rnnfuse.scan.unfusable import Unfusable
@@ -36,14 +36,14 @@ def block_size(extents: Iterable[int]) -> int:
     return math.prod(map(padded, extents))
 
 
-def largest_block(plan: Plan) -> int:
+def largest_block(plan: NestPlan) -> int:
     """For one member of a tile."""
     sizes = [block_size(statement.loops.values()) for statement in plan.passes(None).forward]
     sizes += [block_size(slot.variable.shape) for slot in plan.states + plan.outputs]
     return max(sizes)
 
 
-def require_fit(plan: Plan) -> None:
+def require_fit(plan: NestPlan) -> None:
     """Raises unless one program can take a member of a tile through a step."""
     statements, largest = plan.passes(None).forward, largest_block(plan)
     if largest > MOST_IN_A_BLOCK:
@@ -57,7 +57,7 @@ def require_fit(plan: Plan) -> None:
         )
 
 
-def _too_large(plan: Plan, largest: int) -> Unfusable:
+def _too_large(plan: NestPlan, largest: int) -> Unfusable:
     shared = {
         slot.variable.value: slot.node
         for slot in plan.operands
@@ -78,7 +78,7 @@ def _too_large(plan: Plan, largest: int) -> Unfusable:
     )
 
 
-def block_tiling(plan: Plan, batch: int) -> BlockTiling:
+def block_tiling(plan: NestPlan, batch: int) -> BlockTiling:
     """A tile fills a block, unless the GPU would then have too few programs."""
     *outer, members = plan.axis_sizes(batch)
     largest = largest_block(plan)
@@ -111,7 +111,7 @@ def in_memory(statements: Sequence[Statement]) -> set[Op]:
     }
 
 
-def ordered_sums(plan: Plan) -> set[Op]:
+def ordered_sums(plan: NestPlan) -> set[Op]:
     """The sums that a threshold or an `argmax` depends on, at this step or a later one.
 
     Triton adds in the order of a block's layout, which it chooses anew in each kernel. Backward

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from rnnfuse.scan.compiler.nests import axes, layout
-from rnnfuse.scan.compiler.nests.layout import Tiling
-from rnnfuse.scan.compiler.nests.plan import Plan, frontier
+from rnnfuse.scan.compiler.nests.layout import NestTiling
+from rnnfuse.scan.compiler.nests.plan import NestPlan, frontier
 from rnnfuse.scan.compiler.nests.rewrites import rewritten
 from rnnfuse.scan.compiler.precision import Precision
 from rnnfuse.scan.graph import Graph
@@ -31,26 +31,28 @@ class Sizes(NamedTuple):
 
 def best_plan(
     graph: Graph, narrowest: int, has_lengths: bool, sizes: Sizes
-) -> tuple[Plan, torch.dtype]:
-    def seconds(candidate: tuple[Plan, torch.dtype]) -> float:
+) -> tuple[NestPlan, torch.dtype]:
+    def seconds(candidate: tuple[NestPlan, torch.dtype]) -> float:
         return estimate(candidate[0], best_tiling(*candidate, sizes), sizes)
 
     return min(plans(graph, narrowest, has_lengths), key=seconds)
 
 
-def plans(graph: Graph, narrowest: int, has_lengths: bool) -> list[tuple[Plan, torch.dtype]]:
+def plans(graph: Graph, narrowest: int, has_lengths: bool) -> list[tuple[NestPlan, torch.dtype]]:
     """One for each choice of parallel axes, with the floating type that its kernel computes in."""
     rewrite = cache(rewritten)  # each choice lowers the same nodes, and a rewrite takes a trace
 
-    def planned(choice: axes.Choice, takes_readouts: bool) -> tuple[Plan, torch.dtype]:
+    def planned(choice: axes.Choice, takes_readouts: bool) -> tuple[NestPlan, torch.dtype]:
         precision = Precision(narrowest, graph.states[0].device)
         returned = frontier(graph, takes_readouts)
         try:
-            return Plan(graph, choice, returned, precision, rewrite, has_lengths), precision.dtype
+            return NestPlan(
+                graph, choice, returned, precision, rewrite, has_lengths
+            ), precision.dtype
         except RecursionError:
             raise Unfusable("the step is too long a chain of operations") from None
 
-    def extended(choice: axes.Choice) -> Iterator[tuple[Plan, torch.dtype]]:
+    def extended(choice: axes.Choice) -> Iterator[tuple[NestPlan, torch.dtype]]:
         for wider in axes.extensions(choice) if len(choice.axes) < _MOST_AXES else ():
             with suppress(Unfusable):  # the step mixes values along that axis
                 yield planned(wider, takes_readouts)
@@ -64,24 +66,24 @@ def plans(graph: Graph, narrowest: int, has_lengths: bool) -> list[tuple[Plan, t
     return [first, *extended(choice)]
 
 
-def best_tiling(plan: Plan, dtype: torch.dtype, sizes: Sizes) -> Tiling:
+def best_tiling(plan: NestPlan, dtype: torch.dtype, sizes: Sizes) -> NestTiling:
     lanes = sizes.vector_bytes // dtype.itemsize
     accumulators = 24 if sizes.vector_bytes == 64 else 12
-    tilings = [Tiling(1, False, lanes, accumulators)]
+    tilings = [NestTiling(1, False, lanes, accumulators)]
     if plan.axes:
-        tilings += [Tiling(rows, False, lanes, accumulators) for rows in (2, 3, 4, 8, 16)]
-        tilings += [Tiling(lanes * n, True, lanes, accumulators) for n in (1, 2, 4, 16, 64)]
+        tilings += [NestTiling(rows, False, lanes, accumulators) for rows in (2, 3, 4, 8, 16)]
+        tilings += [NestTiling(lanes * n, True, lanes, accumulators) for n in (1, 2, 4, 16, 64)]
     return min(tilings, key=lambda tiling: estimate(plan, tiling, sizes))
 
 
-def estimate(plan: Plan, tiling: Tiling, sizes: Sizes) -> float:
+def estimate(plan: NestPlan, tiling: NestTiling, sizes: Sizes) -> float:
     """Seconds for one step, in both passes if it trains."""
     *outer, members = plan.axis_sizes(sizes.batch)
     tasks = math.prod(outer) * -(-members // tiling.size)
     return -(-tasks // sizes.threads) * _cycles(plan, tiling, sizes) * _CYCLE
 
 
-def _cycles(plan: Plan, tiling: Tiling, sizes: Sizes) -> float:
+def _cycles(plan: NestPlan, tiling: NestTiling, sizes: Sizes) -> float:
     if (tiling, sizes.training) in plan.cycles:
         return plan.cycles[tiling, sizes.training]
     wanted = tuple(slot.node.requires_grad for slot in plan.operands) if sizes.training else None
@@ -109,7 +111,7 @@ def _cycles(plan: Plan, tiling: Tiling, sizes: Sizes) -> float:
     return cycles
 
 
-def interval(plan: Plan, recompute: bool) -> int:
+def interval(plan: NestPlan, recompute: bool) -> int:
     """Every how many steps forward saves the state: so that it takes less than an input does."""
     moved = [slot.node.shape.numel() for slot in plan.operands + plan.outputs if slot.varies]
     ratio = sum(slot.node.shape.numel() for slot in plan.states) // max(moved, default=1)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rnnfuse.scan.compiler.nests.ir import MAY_FAIL, Index, Op
-from rnnfuse.scan.compiler.nests.layout import Tiling, address, choose_nest
+from rnnfuse.scan.compiler.nests.layout import NestTiling, address, choose_nest
 from rnnfuse.scan.compiler.nests.schedule import Element, Statement, Term
 
 _INFIX = {"add": "+", "sub": "-", "int_and": "&", "int_or": "|", "int_xor": "^"}
@@ -35,7 +35,7 @@ def block(header: str, lines: Iterator[str] | list[str]) -> list[str]:
 
 
 class NestPrinter:
-    def __init__(self, statement: Statement, tiling: Tiling, name: Callable[[Op], str]) -> None:
+    def __init__(self, statement: Statement, tiling: NestTiling, name: Callable[[Op], str]) -> None:
         self._statement, self._tiling, self._name = statement, tiling, name
         self._nest = choose_nest(statement, tiling)
         self._terms = {term: f"v{k}" for k, term in enumerate(statement.body)}

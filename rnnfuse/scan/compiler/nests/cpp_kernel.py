@@ -1,4 +1,4 @@
-"""Both passes of a `Plan` in C++: the loops over tiles and over time, around the statements."""
+"""Both passes of a `NestPlan` in C++: the loops over tiles and over time, around the statements."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,9 +6,9 @@ import torch
 
 from rnnfuse.scan.compiler.nests.cpp import NestPrinter, block, indented
 from rnnfuse.scan.compiler.nests.ir import Op, memory_of
-from rnnfuse.scan.compiler.nests.layout import Tiling, address, elements
+from rnnfuse.scan.compiler.nests.layout import NestTiling, address, elements
 from rnnfuse.scan.compiler.nests.passes import ALIGNMENT, Lines, PassPrinter, Source
-from rnnfuse.scan.compiler.nests.plan import Passes, Plan, Slot, Transfer
+from rnnfuse.scan.compiler.nests.plan import NestPlan, Passes, TensorSlot, Transfer
 from rnnfuse.scan.compiler.nests.schedule import Element, Statement
 
 _TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -40,7 +40,9 @@ extern "C" __attribute__((visibility("default"))) const void* const program =
 """
 
 
-def source(plan: Plan, passes: Passes, tiling: Tiling, dtype: torch.dtype, interval: int) -> Source:
+def source(
+    plan: NestPlan, passes: Passes, tiling: NestTiling, dtype: torch.dtype, interval: int
+) -> Source:
     names = ["forward", "backward"] if passes.backward else ["forward"]
     printers = [_Printer(name, plan, passes, tiling, dtype, interval) for name in names]
     text = _UNIT.format(
@@ -58,9 +60,9 @@ class _Printer(PassPrinter):
     def __init__(
         self,
         name: str,
-        plan: Plan,
+        plan: NestPlan,
         passes: Passes,
-        tiling: Tiling,
+        tiling: NestTiling,
         dtype: torch.dtype,
         interval: int,
     ) -> None:
@@ -111,7 +113,7 @@ class _Printer(PassPrinter):
 
     # Moving tiles between the call's tensors and a thread's own memory.
 
-    def _place(self, slot: Slot, tensor: int, time: str = "t") -> str:
+    def _place(self, slot: TensorSlot, tensor: int, time: str = "t") -> str:
         """Where this task's part of a tensor starts."""
         pointer = f"call.tensor<{'Index' if slot.is_integer else 'T'}>({tensor}, thread)"
         position, outer = time if slot.varies else "0", slot.outer
@@ -260,7 +262,7 @@ class _Printer(PassPrinter):
         return [self._move(verb, transfer, tensor)]
 
 
-def takes_batch_first(slot: Slot) -> bool:
+def takes_batch_first(slot: TensorSlot) -> bool:
     """Whether its tensor may have the batch outside time in memory. Short rows are best copied."""
     first = slot.outer[0] if slot.outer else slot.tile_axis
     if not (slot.varies and first and first.is_batch):
@@ -268,6 +270,6 @@ def takes_batch_first(slot: Slot) -> bool:
     return list(slot.pattern[0]) == [first] and slot.node.shape[1:].numel() >= _SHORTEST_ROW
 
 
-def has_one_writer(slot: Slot, plan: Plan) -> bool:
+def has_one_writer(slot: TensorSlot, plan: NestPlan) -> bool:
     """Whether each element of its gradient is written once. Otherwise it is summed, from zeros."""
     return slot.tiled and len(slot.outer) == len(plan.axes) - 1

@@ -17,7 +17,7 @@ _PER_CYCLE = 2.5  # vector instructions
 _LATENCY = 4  # cycles, of an addition
 
 
-class Tiling(NamedTuple):
+class NestTiling(NamedTuple):
     size: int  # how many members a tile has
     across_tile: bool
     lanes: int
@@ -33,7 +33,7 @@ class Nest(NamedTuple):
     cycles: float
 
 
-def address(element: Element, tiling: Tiling) -> Index:
+def address(element: Element, tiling: NestTiling) -> Index:
     buffer = element.buffer
     scale = tiling.size if buffer.tiled and tiling.across_tile else 1
     strides = [scale * math.prod(buffer.shape[axis + 1 :]) for axis in range(len(buffer.shape))]
@@ -43,15 +43,15 @@ def address(element: Element, tiling: Tiling) -> Index:
     return Index.total(0, parts)
 
 
-def elements(op: Op, tiling: Tiling) -> int:
+def elements(op: Op, tiling: NestTiling) -> int:
     return op.size * (tiling.size if op.tiled else 1)
 
 
-def cycles(statements: Sequence[Statement], tiling: Tiling) -> float:
+def cycles(statements: Sequence[Statement], tiling: NestTiling) -> float:
     return sum(choose_nest(statement, tiling).cycles for statement in statements)
 
 
-def choose_nest(statement: Statement, tiling: Tiling) -> Nest:
+def choose_nest(statement: Statement, tiling: NestTiling) -> Nest:
     extents = dict(statement.loops)
     if statement.tiled and tiling.size > 1:
         extents = (
@@ -67,7 +67,7 @@ def choose_nest(statement: Statement, tiling: Tiling) -> Nest:
 
 
 def _nest(
-    statement: Statement, tiling: Tiling, extents: dict[str, int], vector: str | None
+    statement: Statement, tiling: NestTiling, extents: dict[str, int], vector: str | None
 ) -> Nest:
     lanes, kept = tiling.lanes, statement.target_loops
     counts = {k: -(-n // lanes) if k == vector else n for k, n in extents.items()}
@@ -94,7 +94,7 @@ def _nest(
 
 
 def _blocked(
-    statement: Statement, tiling: Tiling, counts: dict[str, int], vector: str | None, work: int
+    statement: Statement, tiling: NestTiling, counts: dict[str, int], vector: str | None, work: int
 ) -> dict[str, int]:
     """Two loops at most, as in a matrix product: an operand is loaded once for several sums."""
     budget = tiling.accumulators if work <= 2 else 4 if work <= 8 else 1

@@ -14,7 +14,7 @@ import torch
 
 from rnnfuse.scan.compiler import pointwise
 from rnnfuse.scan.compiler.nests import integers
-from rnnfuse.scan.compiler.nests.autodiff import Tape, Variable
+from rnnfuse.scan.compiler.nests.autodiff import Recorder, Variable
 from rnnfuse.scan.compiler.nests.axes import Choice, Pattern, axes_in, inner_shape, plain, regrouped
 from rnnfuse.scan.compiler.nests.ir import Index, Indices, Op, identity, split_indices
 from rnnfuse.scan.compiler.nests.rewrites import is_row_numbers, multiplies_an_embedding
@@ -45,8 +45,8 @@ class Lowering:
     def __init__(
         self, choice: Choice, precision: Precision, rewritten: Callable[[Node], Any]
     ) -> None:
-        self.tape, self.leaves = Tape(), dict[Leaf, Variable]()
-        self._ops, self._precision, self._rewritten = self.tape.ops, precision, rewritten
+        self.recorder, self.leaves = Recorder(), dict[Leaf, Variable]()
+        self._ops, self._precision, self._rewritten = self.recorder.ops, precision, rewritten
         self._tile = choice.axes[-1] if choice.axes else None
         self._lowered: dict[tuple[Node, Pattern | None], Lowered] = {}
         self._as_floats = cache(_as_floats)
@@ -163,7 +163,7 @@ class Lowering:
         ]
         pattern, (base,) = self._operands(node, wanted, [(source, dims)])  # type: ignore[list-item]
         shape = inner_shape(pattern)
-        return Lowered(self.tape.view(base, shape, _within(indices, shape)), pattern)
+        return Lowered(self.recorder.view(base, shape, _within(indices, shape)), pattern)
 
     def _reshape(self, node: Node, wanted: Pattern | None) -> Lowered:
         source = node.args[0]
@@ -174,7 +174,7 @@ class Lowering:
         shape = inner_shape(pattern)
         if wanted and split_indices(inner_shape(before), shape) is None and not _expands(source):
             raise node.refusal("would copy at every step")
-        return Lowered(self.tape.reshape(self.at(source, before, node), shape), pattern)
+        return Lowered(self.recorder.reshape(self.at(source, before, node), shape), pattern)
 
     def _elementwise(self, node: Node, wanted: Pattern | None) -> Lowered:
         compares = node.name in _COMPARISONS and integers.computes_in_integers(node)
@@ -182,20 +182,20 @@ class Lowering:
         aligned = [(o, _from_the_right(o, len(node.shape))) for o in sources]
         pattern, operands = self._operands(node, wanted, aligned)
         shape = inner_shape(pattern)
-        operands = [self.tape.broadcast(operand, shape) for operand in operands]
+        operands = [self.recorder.broadcast(operand, shape) for operand in operands]
         if integers.computes_in_integers(node) and sources == node.operands:
             value = integers.lower(node, [operand.value for operand in operands], self._ops)
-            return Lowered(self.tape.constant(self._ops.broadcast(value, shape)), pattern)
+            return Lowered(self.recorder.constant(self._ops.broadcast(value, shape)), pattern)
         function = pointwise.of_node(node)
         if not function.is_linear:
             raise node.refusal("has a nonlinear backward, which only a gated cell can fuse")
         operands = [self._floating(operand) for operand in operands]
-        return Lowered(self.tape.apply(function.recipe, operands, shape), pattern)
+        return Lowered(self.recorder.apply(function.recipe, operands, shape), pattern)
 
     def _floating(self, variable: Variable) -> Variable:
         if not variable.value.is_integer:
             return variable
-        return self.tape.constant(self._ops.to_float(variable.value))
+        return self.recorder.constant(self._ops.to_float(variable.value))
 
     def _reduce(self, node: Node, wanted: Pattern | None) -> Lowered:
         source, rank = node.args[0], len(node.args[0].shape)
@@ -207,12 +207,12 @@ class Lowering:
             raise node.refusal("reduces integers")
         axes = [d for d in range(rank) if d in dims]
         if node.name == "sum":
-            result = self.tape.sum(base, axes)
+            result = self.recorder.sum(base, axes)
         else:
-            result = self.tape.constant(self._ops.reduce("max", base.value, axes))
+            result = self.recorder.constant(self._ops.reduce("max", base.value, axes))
         if integers.is_integer(node):  # a count of booleans
-            result = self.tape.constant(self._ops.to_int(result.value, is_whole=True))
-        return Lowered(self.tape.reshape(result, inner_shape(pattern)), pattern)
+            result = self.recorder.constant(self._ops.to_int(result.value, is_whole=True))
+        return Lowered(self.recorder.reshape(result, inner_shape(pattern)), pattern)
 
     def _product(self, node: Node, wanted: Pattern | None) -> Lowered:
         """As a sum over the depth of `[..., rows, depth, columns]`."""
@@ -222,13 +222,13 @@ class Lowering:
         aligned = zip(node.args, ([*stack, rows, None], [*stack, None, columns]), strict=True)
         pattern, (left, right) = self._operands(node, wanted, list(aligned))
         shape = (*left.shape, right.shape[-1])
-        left = self.tape.reshape(left, (*left.shape, 1))
-        right = self.tape.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
+        left = self.recorder.reshape(left, (*left.shape, 1))
+        right = self.recorder.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
         recipe = pointwise.of_operator(
             torch.mul, (Operand(0), Operand(1)), (), (False, False)
         ).recipe
-        total = self.tape.sum(self.tape.apply(recipe, [left, right], shape), [columns])
-        return Lowered(self.tape.reshape(total, inner_shape(pattern)), pattern)
+        total = self.recorder.sum(self.recorder.apply(recipe, [left, right], shape), [columns])
+        return Lowered(self.recorder.reshape(total, inner_shape(pattern)), pattern)
 
     def _concatenate(self, node: Node, wanted: Pattern | None) -> Lowered:
         rank = len(node.shape)
@@ -240,12 +240,12 @@ class Lowering:
         sources = [source for source in node.args[0] if source.shape.numel()]
         pattern, parts = self._operands(node, wanted, [(s, alignment) for s in sources])
         if node.name == "stack":
-            parts = [self.tape.reshape(p, (*p.shape[:dim], 1, *p.shape[dim:])) for p in parts]
+            parts = [self.recorder.reshape(p, (*p.shape[:dim], 1, *p.shape[dim:])) for p in parts]
         if not integers.is_integer(node):
             parts = list(map(self._floating, parts))
         elif not all(part.value.is_integer for part in parts):
             raise node.refusal("joins booleans and integers")
-        return Lowered(self.tape.concatenate(parts, dim), pattern)
+        return Lowered(self.recorder.concatenate(parts, dim), pattern)
 
     def _gather(self, node: Node, wanted: Pattern | None) -> Lowered:
         source, dim, index = node.args[:3]
@@ -307,7 +307,7 @@ class Lowering:
         of_source, of_index = indices[: len(source_dims)], indices[len(source_dims) :]
         of_source = list(_within(tuple(of_source), shape))
         of_source[dim] = Index.of(ops.view(position, shape, _broadcasting(of_index, position)))
-        return Lowered(self.tape.view(source, shape, tuple(of_source)), pattern)
+        return Lowered(self.recorder.view(source, shape, tuple(of_source)), pattern)
 
 
 _RULES: dict[str, Callable[[Lowering, Node, Pattern | None], Lowered | None]] = {

@@ -1,4 +1,4 @@
-"""The order of a task's work in both passes of a `Plan`, whatever the language.
+"""The order of a task's work in both passes of a `NestPlan`, whatever the language.
 
 Forward saves the state every `interval` steps. Backward takes those segments from the last to the
 first: it recomputes a segment's states, and then runs each of its steps again with its gradient.
@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rnnfuse.scan.compiler.nests.ir import Op
-from rnnfuse.scan.compiler.nests.plan import Passes, Plan, Slot, Transfer
+from rnnfuse.scan.compiler.nests.plan import NestPlan, Passes, TensorSlot, Transfer
 from rnnfuse.scan.compiler.nests.schedule import Statement
 
 ALIGNMENT = 64  # bytes
@@ -32,11 +32,11 @@ class PassPrinter(ABC):
     `ahead` is 1 or -1 where the same load follows at the next or the previous step, and else 0.
     """
 
-    def __init__(self, plan: Plan, passes: Passes, interval: int) -> None:
+    def __init__(self, plan: NestPlan, passes: Passes, interval: int) -> None:
         self.plan, self.passes, self.interval, self.scratch_bytes = plan, passes, interval, 0
         self.states = [Transfer(slot, slot.variable.value) for slot in plan.states]
         self.operands = [Transfer(slot, slot.variable.value) for slot in plan.operands]
-        self.tensors: list[Slot] = []
+        self.tensors: list[TensorSlot] = []
 
     def forward_task(self) -> Lines:
         plan = self.plan

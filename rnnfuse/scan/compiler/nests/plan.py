@@ -21,7 +21,7 @@ from rnnfuse.scan.unfusable import Unfusable
 
 
 @dataclass(eq=False)
-class Slot:
+class TensorSlot:
     """A tensor that a kernel reads or writes. It is contiguous.
 
     Its axes are time, its `outer` parallel axes, `before`, the tile's axis, and `after`. It may
@@ -47,7 +47,7 @@ class Slot:
 class Transfer(NamedTuple):
     """A tile of a slot, or of its gradient, and the operator that holds it within a step."""
 
-    slot: Slot
+    slot: TensorSlot
     op: Op
 
 
@@ -65,7 +65,7 @@ class Passes(NamedTuple):
     backward: Backward | None
 
 
-class Plan:
+class NestPlan:
     """A step, lowered for one choice of parallel axes. `passes` gives its statements.
 
     With `lengths`, one of the operands is `active`: whether each sequence takes each step.
@@ -82,7 +82,7 @@ class Plan:
     ) -> None:
         self.choice, self.axes = choice, choice.axes
         self._lowering = lowering = Lowering(choice, precision, rewritten)
-        self._tape, self.active = lowering.tape, _active(graph) if has_lengths else None
+        self._recorder, self.active = lowering.recorder, _active(graph) if has_lengths else None
         # In order, so that the recursion stays shallow.
         for node in ancestry([*graph.next_states, *returned]):
             if node.varies == Varies.WITH_STATE and not node.is_tuple and node.shape.numel():
@@ -112,7 +112,9 @@ class Plan:
         )
         tile = self.axes[-1] if self.axes else None
         self.operands = [
-            Slot(leaf.node, leaf.pattern, variable, tile, leaf.node.varies == Varies.WITH_INPUT)
+            TensorSlot(
+                leaf.node, leaf.pattern, variable, tile, leaf.node.varies == Varies.WITH_INPUT
+            )
             for leaf, variable in lowering.leaves.items()
             if leaf.node not in graph.states and (variable.value in read or variable.requires_grad)
         ]
@@ -125,34 +127,34 @@ class Plan:
         """A step with no parallel axis has one task."""
         return [batch if axis.is_batch else axis.size for axis in self.axes] or [1]
 
-    def _slot(self, node: Node, varies: bool) -> Slot:
+    def _slot(self, node: Node, varies: bool) -> TensorSlot:
         variable, pattern = self._lowering.lowered(node)
-        return Slot(node, pattern, variable, self.axes[-1] if self.axes else None, varies)
+        return TensorSlot(node, pattern, variable, self.axes[-1] if self.axes else None, varies)
 
-    def _where_active(self, new: Variable, slot: Slot, old: Variable | None) -> Variable:
+    def _where_active(self, new: Variable, slot: TensorSlot, old: Variable | None) -> Variable:
         """A sequence that has ended keeps its state, and gives zeros."""
         if self.active is None or not slot.node.shape:
             return new
-        tape, shape = self._tape, inner_shape(slot.pattern)
+        recorder, shape = self._recorder, inner_shape(slot.pattern)
         pattern = regrouped(slot.pattern[:1], self.active.shape)
         if pattern is None or inner_shape(pattern) != (1,):
             raise mixing_refusal(slot.node)
-        active = tape.broadcast(self._lowering.at(self.active, pattern, slot.node), shape)
+        active = recorder.broadcast(self._lowering.at(self.active, pattern, slot.node), shape)
         if new.value.is_integer:
-            condition = tape.ops.to_int(active.value, is_whole=True)
-            values = condition, new.value, old.value if old else tape.ops.integer(0)
-            return tape.constant(tape.ops.value("int_where", values))
+            condition = recorder.ops.to_int(active.value, is_whole=True)
+            values = condition, new.value, old.value if old else recorder.ops.integer(0)
+            return recorder.constant(recorder.ops.value("int_where", values))
         operands = [active, new, old] if old else [active, new]
         args = Operand(0), Operand(1), Operand(2) if old else 0
         where = pointwise.of_operator(torch.where, args, (), (True, False, False)[: len(operands)])
-        return tape.apply(where.recipe, operands, shape)
+        return recorder.apply(where.recipe, operands, shape)
 
-    def _own(self, value: Op, slot: Slot) -> Op:
+    def _own(self, value: Op, slot: TensorSlot) -> Op:
         """The value as one that is stored, laid out as the slot's tile is."""
         is_computed = value.op not in ("leaf", "view", "reshape", "number", "integer")
         if is_computed and value.tiled == slot.tiled:
             return value
-        return self._tape.ops.stored(value, slot.tiled)
+        return self._recorder.ops.stored(value, slot.tiled)
 
     def _passes(self, wanted: tuple[bool, ...] | None) -> Passes:
         """`wanted` says which operands need a gradient. Without it there is no backward pass."""
@@ -160,19 +162,21 @@ class Plan:
         if wanted is None:
             return Passes(Schedule(results, ()).statements(results), None)
 
-        def grad_of(slot: Slot, name: str) -> Transfer:
-            return Transfer(slot, self._tape.ops.leaf(name, inner_shape(slot.pattern), slot.tiled))
+        def grad_of(slot: TensorSlot, name: str) -> Transfer:
+            return Transfer(
+                slot, self._recorder.ops.leaf(name, inner_shape(slot.pattern), slot.tiled)
+            )
 
-        def floating(slots: Sequence[Slot]) -> list[int]:
+        def floating(slots: Sequence[TensorSlot]) -> list[int]:
             return [k for k, slot in enumerate(slots) if slot.node.dtype.is_floating_point]
 
         states = [grad_of(self.states[k], f"state_grad{k}") for k in floating(self.states)]
         outputs = [grad_of(self.outputs[k], f"output_grad{k}") for k in floating(self.outputs)]
         seeds = [(self._next[self.states.index(slot)], op) for slot, op in states]
         seeds += [(slot.variable, op) for slot, op in outputs]
-        pieces = self._tape.gradients(seeds)
+        pieces = self._recorder.gradients(seeds)
         passed_on = [
-            self._own(self._tape.total(slot.variable, pieces.get(slot.variable, [])), slot)
+            self._own(self._recorder.total(slot.variable, pieces.get(slot.variable, [])), slot)
             for slot, _ in states
         ]
         operands = [

@@ -1,4 +1,4 @@
-"""Both passes of a `Plan` in Triton. A program is one task, and has the loop over time inside.
+"""Both passes of a `NestPlan` in Triton. A program is one task, and has the loop over time inside.
 
 No program reads what another writes, and there are no atomics. Where several tasks contribute to a
 gradient, each adds to a part of its own, and PyTorch sums the parts. So results repeat exactly.
@@ -17,7 +17,7 @@ from rnnfuse.scan.compiler.nests.axes import Axis, axes_in
 from rnnfuse.scan.compiler.nests.blocks import in_memory, ordered_sums
 from rnnfuse.scan.compiler.nests.ir import Op, memory_of
 from rnnfuse.scan.compiler.nests.passes import Lines, PassPrinter, Source
-from rnnfuse.scan.compiler.nests.plan import Passes, Plan, Slot, Transfer
+from rnnfuse.scan.compiler.nests.plan import NestPlan, Passes, TensorSlot, Transfer
 from rnnfuse.scan.compiler.nests.schedule import Statement
 from rnnfuse.scan.compiler.nests.triton import (
     Function,
@@ -44,10 +44,10 @@ class Options(NamedTuple):
 
 class Kernels(NamedTuple):
     source: Source
-    tensors: dict[str, list[Slot]]  # that each kernel is given, by its name
+    tensors: dict[str, list[TensorSlot]]  # that each kernel is given, by its name
 
 
-def kernels(plan: Plan, passes: Passes, options: Options) -> Kernels:
+def kernels(plan: NestPlan, passes: Passes, options: Options) -> Kernels:
     names = [FORWARD, BACKWARD] if passes.backward else [FORWARD]
     printers = [_Printer(name, plan, passes, options) for name in names]
     text = "\n\n\n".join([_HEADER, *("\n".join(printer.kernel()) for printer in printers)]) + "\n"
@@ -55,13 +55,13 @@ def kernels(plan: Plan, passes: Passes, options: Options) -> Kernels:
     return Kernels(source, {printer.name: printer.tensors for printer in printers})
 
 
-def lacking_axes(slot: Slot, plan: Plan) -> list[Axis]:
+def lacking_axes(slot: TensorSlot, plan: NestPlan) -> list[Axis]:
     """Tasks that differ only along these share the slot's elements."""
     return [axis for axis in plan.axes if axis not in axes_in(slot.pattern)]
 
 
 class _Printer(PassPrinter):
-    def __init__(self, name: str, plan: Plan, passes: Passes, options: Options) -> None:
+    def __init__(self, name: str, plan: NestPlan, passes: Passes, options: Options) -> None:
         super().__init__(plan, passes, options.interval)
         self.name, self._options = name, options
         float_type = str(options.dtype).replace("torch", "tl")
@@ -139,7 +139,7 @@ class _Printer(PassPrinter):
                 self._places[op] = Memory(name, op.size, is_exchanged=True)
         return self._places[op]
 
-    def _in_tensor(self, slot: Slot, tensor: int, is_part: bool = False) -> Memory:
+    def _in_tensor(self, slot: TensorSlot, tensor: int, is_part: bool = False) -> Memory:
         """This task's tile. With `is_part`, the tensor has a part for each task that shares it."""
         position = "0"
         for axis in lacking_axes(slot, self.plan) if is_part else ():
@@ -152,7 +152,7 @@ class _Printer(PassPrinter):
             position = f"({position}) * (members * {slot.before}) + first_member"
         return Memory(f"tensor{tensor} + ({position}) * {slot.after}", slot.after, False)
 
-    def _is_first(self, slot: Slot) -> list[str]:
+    def _is_first(self, slot: TensorSlot) -> list[str]:
         return [f"(at{axis.number} == 0)" for axis in lacking_axes(slot, self.plan)]
 
     # The step.
