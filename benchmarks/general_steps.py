@@ -196,6 +196,7 @@ def liquid(steps=100, batch=24, width=19):
 TUNED = {f.__name__: f for f in (selective_scan, gated_delta_rule, crf, attention_decoder)}
 TUNED |= {f.__name__: f for f in (generation, reservoirs)}
 FRESH = {f.__name__: f for f in (compressor, mlstm, kalman, liquid)} | {
+    "compressor 48,000": lambda: compressor(48_000),
     "selective_scan 3 x 203 x 11": lambda: selective_scan(300, 3, 203, 11),
     "gated_delta_rule 1 x 3 x 40": lambda: gated_delta_rule(333, 1, 3, 40),
     "crf 5 x 43": lambda: crf(77, 5, 43),

@@ -77,7 +77,7 @@ def in_jax(problem, seed):
 
 
 def agrees(call, expected):
-    result = torch.tensor(np.array(call())).double()
+    result = torch.tensor(np.asarray(call())).double()
     return (result - expected).norm() <= 1e-2 * expected.double().norm()
 
 

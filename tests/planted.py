@@ -23,6 +23,8 @@ from tests.emulator import EmulatedDevice
 
 
 def is_tuning():
+    if torch.compiler.is_compiling():  # Dynamo cannot ask for the thread
+        return False
     return threading.current_thread().name == "rnnfuse-autotune"
 
 

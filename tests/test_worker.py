@@ -68,8 +68,9 @@ def test_a_child_that_cannot_start_says_why(monkeypatch):
 
 # With no `if __name__ == "__main__"`, and a child that would sleep for an hour.
 JOB = """
-import contextlib, time
+import contextlib, signal, time
 from rnnfuse.backends.gpu.worker import ChildWorker
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
 with contextlib.closing(ChildWorker(3600, 3600)) as child:
     print(child._process.pid, flush=True)
     child.run(time.sleep)

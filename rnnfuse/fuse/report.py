@@ -46,4 +46,4 @@ def _outcome(length: int, fused: int, refusal: Unfusable | None) -> str:
         return "it is empty, or is not over numbers or tensors, so it runs as written."
     if selection.current.forced == selection.REFERENCE:
         return "the reference backend is forced, so it runs as written."
-    return "it is too short to gain, so it runs as written."
+    return "a kernel would not gain at this size, so it runs as written."

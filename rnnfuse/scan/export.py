@@ -28,8 +28,16 @@ Tensors = list[Tensor]
 
 def run(step: Step, given: Arguments) -> Scanned:
     selection.refuse_forced("a traced or exported model holds PyTorch's own operators")
+    try:
+        with selection.forcing(selection.REFERENCE):
+            return _traced(step, given) if torch_private.is_tracing() else _exported(step, given)
+    except Unfusable as refusal:
+        message = refusal.message(dynamo.origin_of(step), "so the trace would fix its length")
+    if torch.onnx.is_in_onnx_export():  # the file might declare a length that then fails
+        raise NotImplementedError(message)
+    reporting.warn(message)
     with selection.forcing(selection.REFERENCE):
-        return _traced(step, given) if torch_private.is_tracing() else _exported(step, given)
+        return loop.run(step, given)
 
 
 def _sequences(given: Arguments) -> Tensors:
@@ -107,18 +115,12 @@ def _traced(step: Step, given: Arguments) -> Scanned:
     """As a TorchScript loop around the traced step.
 
     Dynamo shows that one trace holds for every step, and finds the tensors that the step uses.
+    Raises `Unfusable` where it cannot.
     """
-    try:
-        with torch_private.untraced():
-            if given.init.has_numbers:
-                raise Unfusable("the state holds a Python number", "Make it a tensor.")
-            captured, arguments = dynamo.captured(step, given)
-    except Unfusable as refusal:
-        message = refusal.message(dynamo.origin_of(step), "so the trace would fix its length")
-        if torch.onnx.is_in_onnx_export():  # the file might declare a length that then fails
-            raise NotImplementedError(message) from None
-        reporting.warn(message)
-        return loop.run(step, given)
+    if given.init.has_numbers:
+        raise Unfusable("the state holds a Python number", "Make it a tensor.")
+    with torch_private.untraced():
+        captured, arguments = dynamo.captured(step, given)
 
     states, sequences, flat_step = given.init.tensors, _sequences(given), _flat(step, given)
     # A list of tensors may not be empty.

@@ -11,6 +11,8 @@ from rnnfuse.backends.cuda.step import StepKernel
 from rnnfuse.backends.gpu.recurrence import Problem
 from rnnfuse.backends.gpu.sequence import KernelBackend
 from rnnfuse.layer import contract
+from rnnfuse.scan.runtime import dispatch
+from rnnfuse.scan.runtime.kernel import Settings
 from tests.cuda.test_resident import DEVICE, device_for
 from tests.scan.checking import loop, outcomes
 from tests.scan.conftest import forget_programs
@@ -49,6 +51,11 @@ def force(monkeypatch, backend, tiling, seed=0, tf32=False):
         def prepare(self, spec):
             return KernelBackend(kernel_for(Problem.of(spec))).prepare(spec)
 
+    def settings(**given):  # so that the first-use check allows for the kernel's rounding
+        return Settings(**given | {"allows_tf32": True})
+
+    if tf32 and isinstance(tiling, tuple):
+        monkeypatch.setattr(dispatch, "Settings", settings)
     forget_programs()  # a program keeps its kernels
     contract._prepared.cache_clear()
     monkeypatch.setattr(selection, "get", lambda *_: OneKernel(None))
