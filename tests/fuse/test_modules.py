@@ -199,5 +199,5 @@ def test_explain_lists_each_loop():
     lines = [line for line in rnnfuse.explain(mixed, sequence()).splitlines() if "`for" in line]
     assert [line.startswith(f"{__file__}:") for line in lines] == [True] * 3
     assert lines[0].endswith(f"`for a in x`: {T} of {T} steps are fused")
-    assert "`for t in range(3)`: it is too short" in lines[1]
+    assert "`for t in range(3)`: a kernel would not gain" in lines[1]
     assert "the loop has a `break`, so it runs as written" in lines[2]
