@@ -81,7 +81,7 @@ class Node:
             stride for size, stride in zip(self.shape, like.stride(), strict=True) if size > 1
         )
 
-    def call(self, value_of: Callable[["Node"], Any]) -> Any:
+    def call(self, value_of: Callable[["Node"], object]) -> Any:
         assert self.target is not None
         kwargs = {name: substitute(value, value_of) for name, value in self.kwargs.items()}
         return self.target(*substitute(self.args, value_of), **kwargs)
@@ -120,13 +120,15 @@ class Graph:
     def shape_at(self, node: Node, batch: int) -> list[int]:
         return [size // self.batch * batch if self.scales(size) else size for size in node.shape]
 
-    def function(self, given: Sequence[Node], wanted: Sequence[Node]) -> Callable[..., Any]:
+    def function(
+        self, given: Sequence[Node], wanted: Sequence[Node]
+    ) -> Callable[..., list[Tensor]]:
         """Computes the `wanted` nodes in PyTorch. It takes the batch size, then the `given`."""
         graph = fx.Graph()
         batch = graph.placeholder("batch")
         values = {node: graph.placeholder(f"given{k}") for k, node in enumerate(given)}
 
-        def converted(argument: Any) -> Any:
+        def converted(argument: Any) -> fx.node.Argument:
             if self.scales(argument):
                 return graph.call_function(operator.mul, (batch, argument // self.batch))
             return values[argument] if isinstance(argument, Node) else argument
@@ -144,7 +146,7 @@ def mixing_refusal(node: Node) -> Unfusable:
     return node.refusal("mixes the sequences of the batch", remedy)
 
 
-def substitute(value: Any, replace: Callable[[Any], Any], of_type: type = Node) -> Any:
+def substitute(value: object, replace: Callable[[Any], object], of_type: type = Node) -> Any:
     """An operator's argument, with each instance of `of_type` in it replaced."""
     if isinstance(value, of_type):
         return replace(value)

@@ -39,16 +39,16 @@ class Value:
     def equals(self, number: float) -> bool:
         return self.op == "number" and float(self.data) == number
 
-    def __add__(self, other: Any) -> "Value":
+    def __add__(self, other: "Value | float") -> "Value":
         return self.pool.compute("add", self, other)
 
-    def __mul__(self, other: Any) -> "Value":
+    def __mul__(self, other: "Value | float") -> "Value":
         return self.pool.compute("mul", self, other)
 
-    def __sub__(self, other: Any) -> "Value":
+    def __sub__(self, other: "Value | float") -> "Value":
         return self.pool.compute("sub", self, other)
 
-    def __rsub__(self, other: Any) -> "Value":
+    def __rsub__(self, other: "Value | float") -> "Value":
         return self.pool.compute("sub", other, self)
 
     def __neg__(self) -> "Value":
@@ -71,10 +71,10 @@ class Pool(dict[Hashable, Value]):
                 "Split it into several scans, such as one for each layer.",
             )
 
-    def lift(self, given: Any) -> Value:
+    def lift(self, given: Value | float | str) -> Value:
         return given if isinstance(given, Value) else self.value("number", (), repr(float(given)))
 
-    def compute(self, op: str, *given: Any) -> Value:
+    def compute(self, op: str, *given: Value | float) -> Value:
         args = list(map(self.lift, given))
         if op in ("add", "mul"):
             args.sort(key=lambda value: (value.op == "number", value.order))
@@ -92,7 +92,7 @@ def _is_truth(value: Value) -> bool:
 
 
 def _primitive(op: str) -> Callable[..., Value]:
-    def compute(*args: Any) -> Value:
+    def compute(*args: Value | float) -> Value:
         return next(a for a in args if isinstance(a, Value)).pool.compute(op, *args)
 
     return compute
@@ -104,7 +104,7 @@ _abs, _sqrt, _floor = map(_primitive, ("abs", "sqrt", "floor"))
 _exp, _expm1, _log, _log1p = map(_primitive, ("exp", "expm1", "log", "log1p"))
 
 
-def where(condition: Value, a: Any, b: Any) -> Value:
+def where(condition: Value, a: Value | float, b: Value | float) -> Value:
     return _equal(condition, 0, b, a)
 
 
@@ -122,25 +122,25 @@ def _sinh(x: Value) -> Value:
     return _less(_abs(x), 20, (_expm1(x) - _expm1(-x)) * 0.5, _sign(x) * _half_exp(_abs(x)))
 
 
-def _maximum(a: Value, b: Any) -> Value:
+def _maximum(a: Value, b: Value | float) -> Value:
     """NaN in either is NaN."""
     return _less(a, b, b, a if _is_number(b) else _equal(b, b, a, b))
 
 
-def _minimum(a: Value, b: Any) -> Value:
+def _minimum(a: Value, b: Value | float) -> Value:
     return _less(b, a, b, a if _is_number(b) else _equal(b, b, a, b))
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Value | float) -> bool:
     return not isinstance(value, Value) and value == value
 
 
-def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
+def _clamp(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
     x = x if min is None else _maximum(x, min)
     return x if max is None else _minimum(x, max)
 
 
-def _pow(x: Any, exponent: Any) -> Value:
+def _pow(x: Any, exponent: Value | float) -> Value:
     if isinstance(exponent, Value) or abs(exponent) not in (0, 0.5, 1, 2, 3, 4):
         return _power(x, exponent)
     if exponent < 0:
@@ -150,14 +150,14 @@ def _pow(x: Any, exponent: Any) -> Value:
     )
 
 
-def _lerp(a: Value, b: Value, weight: Any) -> Value:
+def _lerp(a: Value, b: Value, weight: Value | float) -> Value:
     """Exact at both ends."""
     weight = a.pool.lift(weight)
     near = _less(weight, 0.5, 1, 0)
     return where(near, a, b) + (b - a) * where(near, weight, weight - 1)
 
 
-def _div(a: Value, b: Any, rounding_mode: str | None = None) -> Value:
+def _div(a: Value, b: Value | float, rounding_mode: str | None = None) -> Value:
     return NotImplemented if rounding_mode else _divide(a, b)
 
 

@@ -4,7 +4,7 @@ Both passes are traced on their own and lowered to primitives, so no derivative 
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
@@ -88,9 +88,9 @@ def of_node(node: Node) -> Pointwise:
 
 @lru_cache(maxsize=1024)
 def of_operator(
-    target: Any,
-    args: Any,
-    kwargs: Any,
+    target: Callable[..., Tensor],
+    args: tuple[object, ...],
+    kwargs: tuple[tuple[str, object], ...],
     booleans: tuple[bool, ...],
     dtype: torch.dtype = torch.float32,
 ) -> Pointwise:
@@ -159,7 +159,12 @@ def _software() -> str:
     return disk_cache.digest(torch.__version__, [path.read_bytes() for path in sources])
 
 
-def _call(target: Any, args: Any, kwargs: Any, *operands: Tensor) -> Tensor:
+def _call(
+    target: Callable[..., Tensor],
+    args: tuple[object, ...],
+    kwargs: tuple[tuple[str, object], ...],
+    *operands: Tensor,
+) -> Tensor:
     args, kwargs = substitute((args, kwargs), lambda operand: operands[operand.number], Operand)
     return target(*args, **dict(kwargs))
 
@@ -205,7 +210,7 @@ def _is_linear(passes: _BothPasses) -> bool:
 
 
 def _passes_linearly(node: Node, moving: list[Node]) -> bool:
-    def are_linear(terms: Sequence[Any]) -> bool:
+    def are_linear(terms: Sequence[object]) -> bool:
         return all(term in moving or _is_zero(term) for term in terms)
 
     if node.name in (*VIEWS, "detach", "neg", "sum", "mean", "_to_copy"):
@@ -221,7 +226,7 @@ def _passes_linearly(node: Node, moving: list[Node]) -> bool:
     return node.name == "masked_fill" and are_linear(node.args[::2])
 
 
-def _is_zero(value: Any) -> bool:
+def _is_zero(value: object) -> bool:
     if not isinstance(value, Node):
         return bool(value == 0)
     if value.name in _SAME:
@@ -229,7 +234,7 @@ def _is_zero(value: Any) -> bool:
     return bool(_constant(value) == 0)
 
 
-def _constant(node: Node) -> Any:
+def _constant(node: Node) -> Node | float | None:
     """The one value that a factory fills its result with, or else `None`."""
     name = node.name.removesuffix("_like").removeprefix("new_")
     if name == "tensor" and node.shape.numel() == 1:
@@ -268,7 +273,7 @@ def _lower(root: Node, known: dict[Node, Any], pool: Pool) -> Value:
     return known[root]
 
 
-def _primitives(node: Node, known: dict[Node, Any]) -> Any:
+def _primitives(node: Node, known: Mapping[Node, object]) -> Value | float:
     args = substitute(node.args, known.__getitem__)
     kwargs = {key: substitute(value, known.__getitem__) for key, value in node.kwargs.items()}
     if node.name in _SAME and _keeps_values(node):

@@ -4,12 +4,14 @@ A recipe is plain data, so it can be kept on disk and sent to another process.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from rnnfuse.scan.compiler.expressions import SELECTIONS, Value
+
+T = TypeVar("T")  # what a recipe is followed on: values, numbers or tensors
 
 _COMPARISONS = dict(zip(SELECTIONS, (torch.lt, torch.le, torch.eq), strict=True))
 # Other primitives are polynomials. `pow` and `atan` go to the C library, a lane at a time.
@@ -67,11 +69,11 @@ class Recipe(NamedTuple):
 
     def _follow(
         self,
-        values: list[Any],
-        lift: Callable[[str], Any],
-        compute: Callable[..., Any],
+        values: list[T],
+        lift: Callable[[str], T],
+        compute: Callable[..., T],
         both_passes: bool,
-    ) -> list[Any]:
+    ) -> list[T]:
         count = None if both_passes else max(self.result + 1 - len(values), 0)
         for op, args, number in self.instructions[:count]:
             values.append(lift(number) if number else compute(op, *(values[k] for k in args)))
@@ -95,14 +97,21 @@ def _compute(op: str, *args: Tensor) -> Tensor:
     return getattr(torch, op)(*args)
 
 
+class _Context(Protocol):
+    recipe: Recipe
+    saved_tensors: tuple[Tensor, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+
+
 class _InPyTorch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, *operands: Tensor) -> Tensor:
+    def forward(ctx: _Context, recipe: Recipe, *operands: Tensor) -> Tensor:
         ctx.recipe = recipe
         ctx.save_for_backward(*operands)
         return recipe._in_pytorch([operands[0], *operands], False)[recipe.result].clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         values = ctx.recipe._in_pytorch([grad, *ctx.saved_tensors], True)
         return None, *(None if k is None else values[k] for k in ctx.recipe.grads)

@@ -1,7 +1,7 @@
 """Operators that the compiler does not take as they are, in terms of those that it does."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,9 +17,11 @@ from rnnfuse.scan.unfusable import Origin, Unfusable
 
 aten = torch.ops.aten
 Dims = Sequence[int] | None
+# A rewrite takes its operator's arguments. It gives `None` for a result that it does not compute.
+Rewrite = Callable[..., Tensor | tuple[Tensor | None, ...]]
 
 
-def rewritten(node: Node, function: Callable[..., Any] | None = None) -> Any:
+def rewritten(node: Node, function: Rewrite | None = None) -> Any:
     """A node, or a tuple of them, with the same value and derivative."""
     function = function or _REWRITES.get(node.name) or torch_private.decomposition(node.target)
     with suppress(Unfusable):
@@ -37,7 +39,9 @@ def has_own_rewrite(node: Node) -> bool:
     return node.name in _REWRITES
 
 
-def traced(function: Callable[..., Any], args: Any, kwargs: Any, origin: Origin | None) -> Any:
+def traced(
+    function: Rewrite, args: Sequence[object], kwargs: Mapping[str, object], origin: Origin | None
+) -> Any:
     """What `function` makes of arguments that have nodes for tensors."""
     operands: list[Node] = []
     substitute((*args, *kwargs.values()), operands.append)
@@ -47,7 +51,7 @@ def traced(function: Callable[..., Any], args: Any, kwargs: Any, origin: Origin 
         nonlocal is_tuple
         examples = dict(zip(operands, tensors, strict=True))
         given, values = substitute((args, tuple(kwargs.values())), examples.get)
-        result = function(*given, **dict(zip(kwargs, values, strict=True)))
+        result: Any = function(*given, **dict(zip(kwargs, values, strict=True)))
         if result is NotImplemented:
             raise Unfusable("it has no rewrite for these arguments")
         is_tuple = not isinstance(result, Tensor)
@@ -85,22 +89,35 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-def _accumulated(product: Any, x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1):  # type: ignore[no-untyped-def]
+def _accumulated(
+    product: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    a: Tensor,
+    b: Tensor,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Tensor:
     result = _scaled(product(a, b), alpha)
     return result + _scaled(x, beta) if beta else result
 
 
-def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+def _mean(
+    x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
     return x.sum(_all(x, dim), keepdim) / _count(x, dim)
 
 
-def _var(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Tensor:
+def _var(
+    x: Tensor, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
     centred = x - _mean(x, dim, True)
     count = max(_count(x, dim) - (1 if correction is None else correction), 0)
     return (centred * centred).sum(_all(x, dim), keepdim) / count
 
 
-def _var_mean(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Any:
+def _var_mean(
+    x: Tensor, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
     return _var(x, dim, correction, keepdim), _mean(x, dim, keepdim)
 
 
@@ -109,25 +126,41 @@ def _root(x: Tensor) -> Tensor:
     return torch.where(x == 0, 0, torch.where(x == 0, 1, x).sqrt())
 
 
-def _norm(x: Tensor, order: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None):  # type: ignore[no-untyped-def]
+def _norm(
+    x: Tensor,
+    order: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     if order == 2:
         return _root((x * x).sum(_all(x, dim), keepdim))
     return x.abs().sum(_all(x, dim), keepdim) if order == 1 else NotImplemented
 
 
-def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any, eps: Any, bias: Any = None) -> Any:
+def _rms_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    eps: float | None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
     scale = (_mean(x * x, range(-len(shape), 0), True) + eps).rsqrt()
     return _affine(x * scale, weight, bias), scale
 
 
-def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
     mean = _mean(x, range(-len(shape), 0), True)
     normalised, scale = _rms_norm(x - mean, shape, weight, eps, bias)
     return normalised, mean, scale
 
 
-def _group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any
+) -> tuple[Tensor, None, None]:
     count, channels, _, groups, eps = sizes
     grouped = x.reshape(count, groups, -1)
     normalised = _layer_norm(grouped, grouped.shape[-1:], None, None, eps)[0]
@@ -139,7 +172,7 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
     )
 
 
-def _cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     if not x.is_floating_point():
         return NotImplemented
     return (x.movedim(dim, -1) @ x.new_ones(x.shape[dim], x.shape[dim]).triu()).movedim(-1, dim)
@@ -199,7 +232,9 @@ def _amax(x: Tensor, dim: Dims = None, keepdim: bool = False, first_only: bool =
     return result if keepdim else result.squeeze(dim)
 
 
-def _max(sign: int, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def _max(
+    sign: int, x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
     if not (x.is_floating_point() and x.dim()):
         return NotImplemented
     if dim is None:
@@ -209,14 +244,18 @@ def _max(sign: int, x: Tensor, dim: int | None = None, keepdim: bool = False) ->
     )
 
 
-def lstm_gates(from_x: Tensor, from_h: Tensor, c: Tensor, *biases: Tensor | None) -> Any:
+def lstm_gates(
+    from_x: Tensor, from_h: Tensor, c: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, Tensor, None]:
     bias_x, bias_h = (*biases, None, None)[:2]
     i, f, g, o = (_affine(from_x, None, bias_x) + _affine(from_h, None, bias_h)).chunk(4, 1)
     c = f.sigmoid() * c + i.sigmoid() * g.tanh()
     return o.sigmoid() * c.tanh(), c, None
 
 
-def gru_gates(from_x: Tensor, from_h: Tensor, h: Tensor, *biases: Tensor | None) -> Any:
+def gru_gates(
+    from_x: Tensor, from_h: Tensor, h: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, None]:
     bias_x, bias_h = (*biases, None, None)[:2]
     x_r, x_z, x_n = _affine(from_x, None, bias_x).chunk(3, 1)
     h_r, h_z, h_n = _affine(from_h, None, bias_h).chunk(3, 1)
@@ -224,7 +263,7 @@ def gru_gates(from_x: Tensor, from_h: Tensor, h: Tensor, *biases: Tensor | None)
     return n + (x_z + h_z).sigmoid() * (h - n), None
 
 
-def _mkldnn_lstm(x: Tensor, *arguments: Any) -> Any:
+def _mkldnn_lstm(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, None]:
     """One layer of `nn.LSTM` on a CPU, which is fused if it is called for one step."""
     weight_x, weight_h, bias_x, bias_h, h, c, *_, has_biases, _, _, _ = arguments
     if len(x) != 1:
@@ -249,7 +288,7 @@ def _sinc(x: Tensor) -> Tensor:
     z = math.pi * x
     is_near = z.abs() < 0.25
     near, far = torch.where(is_near, z, 0), torch.where(is_near, 1, z)
-    series: Any = 1
+    series: Tensor | float = 1
     for k in range(12, 0, -2):
         series = 1 - near * near * series * (1 / (k * (k + 1)))
     return torch.where(is_near, series, far.sin() / far)
@@ -264,7 +303,7 @@ def _outer_sum(a: Tensor, b: Tensor) -> Tensor:
     return (a[..., None] * b[..., None, :, :]).sum(-2)
 
 
-_REWRITES: dict[str, Callable[..., Any]] = {
+_REWRITES: dict[str, Rewrite] = {
     "addmm": partial(_accumulated, torch.mm),
     "baddbmm": partial(_accumulated, torch.bmm),
     "addmv": partial(_accumulated, _mv),

@@ -71,13 +71,15 @@ class GeneratedCell(Cell):
             generated=definition.generated,
         )
 
-    def _project(self, x: Tensor, parameters: Sequence[Any]) -> Tensor:
+    def _project(self, x: Tensor, parameters: Sequence[Tensor | None]) -> Tensor:
         if (matrix := parameters[0]) is None:
             return x
         depth = matrix.shape[1]
         return torch.cat([linear(x[..., :depth], matrix), x[..., depth:]], -1)
 
-    def _recur(self, x: Tensor, state: State, parameters: Sequence[Any], keep: Any) -> State:
+    def _recur(
+        self, x: Tensor, state: State, parameters: Sequence[Any], keep: Tensor | None
+    ) -> State:
         """The reference step, which a GPU's kernels are checked against."""
         operations, width = self._definition.operations, state[0].shape[-1]
         weights = [block for tensor in parameters[1:] for block in tensor.split(width)]

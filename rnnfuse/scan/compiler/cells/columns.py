@@ -6,7 +6,7 @@ which shows where every column goes, and whether one sequence's ever meet anothe
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -374,8 +374,8 @@ def _elements(node: Node) -> int:
     return (node.args[0] if node.is_tuple else node).shape.numel()
 
 
-def _move(node: Node, codes_of: Any) -> Any:
-    def tensor(operand: Node) -> Any:
+def _move(node: Node, codes_of: Callable[[Node], np.ndarray | list[np.ndarray]]) -> Any:
+    def tensor(operand: Node) -> torch.Tensor | list[np.ndarray]:
         codes = codes_of(operand)
         return codes if isinstance(codes, list) else torch.from_numpy(np.array(codes))
 

@@ -3,7 +3,7 @@
 Their leaves are numbers and what a cell reads from its `unit`, with the slot's number for data.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from rnnfuse.scan.compiler.cells.columns import Matmul
 from rnnfuse.scan.compiler.cells.numbering import TOTALS, Numbering
@@ -15,7 +15,7 @@ class Passes:
     def __init__(self, recurrence: Recurrence, numbering: Numbering) -> None:
         self.pool = pool = Pool()
         nows = [now for now, _ in recurrence.carried]
-        leaves: dict[str, list[Any]] = {
+        leaves: dict[str, Sequence[Value | None]] = {
             "state": nows,
             "input": numbering.inputs,
             "vector": numbering.vectors,

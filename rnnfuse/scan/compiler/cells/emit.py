@@ -71,8 +71,8 @@ def _cpp_layout(layout: dict[str, Any]) -> Iterator[str]:
             yield f"cell.tape_operand({operand}, {slot});"
     for tensor, adjoint in layout["vectors"]:
         yield f"cell.add_vectors({tensor}, 1, {adjoint});"
-    for stage, values, kind in layout["norms"]:
-        yield f"cell.add_norm({{{stage}, {values}, Norm::k{NORM_REDUCTIONS[kind].title()}}});"
+    for stage, values, reduction in layout["norms"]:
+        yield f"cell.add_norm({{{stage}, {values}, Norm::k{NORM_REDUCTIONS[reduction].title()}}});"
 
 
 def _cpp_stages(stages: list[Stage]) -> Iterator[str]:
@@ -145,7 +145,7 @@ def _triton_expression(value: Value, args: list[str]) -> str:
     return in_triton(value.op, args)
 
 
-def _names(stage: Stage) -> dict[Any, str]:
+def _names(stage: Stage) -> dict[Value, str]:
     names = {value: f"{verb}{slot}" for value, (verb, slot) in stage.reads.items()}
     return names | {value: f"v{k}" for k, value in enumerate(stage.computed)}
 

@@ -4,11 +4,11 @@ That is how a low-rank update, `W h + s B (A h)`, comes to cost a step no more t
 """
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from rnnfuse.scan.compiler.rewrites import traced
+from rnnfuse.scan.compiler.rewrites import Rewrite, traced
 from rnnfuse.scan.graph import Node, Varies, ancestry
 
 
@@ -56,7 +56,7 @@ def _fold(node: Node, inner: list[_Affine | None]) -> _Affine | None:
     return None
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     return not isinstance(value, Node) or (value.varies == Varies.NEVER and not value.shape)
 
 
@@ -65,5 +65,5 @@ def _only_operand_varies(node: Node) -> bool:
     return all(part.varies == Varies.NEVER for part in (*bias, weight))
 
 
-def _computed(near: Node, function: Any, *args: Any) -> Node:
+def _computed(near: Node, function: Rewrite, *args: Node | float) -> Node:
     return traced(function, args, {}, near.origin)

@@ -8,7 +8,7 @@ spare units then hold nothing that a real one does not. They are masked where un
 
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -281,7 +281,7 @@ def _classes(colours: np.ndarray) -> list[np.ndarray]:
 
 
 def _places_in_slots(
-    tiles: list[tuple[Value, np.ndarray]], carried: list[Any], width: int
+    tiles: list[tuple[Value, np.ndarray]], carried: Sequence[Value | None], width: int
 ) -> SlotPlaces:
     slots = list(dict.fromkeys(carried.index(value) for value, _ in tiles))
     found = np.empty(sum(len(places) for _, places in tiles), dtype=int)

@@ -1,7 +1,6 @@
 """ATen's elementwise operators on integers, in the `INTEGER_PRIMITIVES` of `ir.py`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -59,7 +58,7 @@ def _wraps_a_number(node: Node) -> bool:
     return any(not each.min <= number <= each.max for each in ranges for number in numbers)
 
 
-def _operators(ops: Ops) -> dict[str, Callable[..., Any]]:
+def _operators(ops: Ops) -> dict[str, Callable[..., Op]]:
     def primitive(name: str) -> Callable[..., Op]:
         def compute(*args: Op | int) -> Op:
             lifted = tuple(arg if isinstance(arg, Op) else ops.integer(arg) for arg in args)
@@ -72,7 +71,7 @@ def _operators(ops: Ops) -> dict[str, Callable[..., Any]]:
     )
     smaller, larger, xor, floor_divide = map(primitive, ("min", "max", "xor", "floor_divide"))
 
-    def clamp(x: Op, min: Any = None, max: Any = None) -> Op:
+    def clamp(x: Op, min: Op | int | None = None, max: Op | int | None = None) -> Op:
         x = x if min is None else larger(x, min)
         return x if max is None else smaller(x, max)
 

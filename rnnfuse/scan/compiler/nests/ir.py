@@ -109,7 +109,13 @@ class Ops(Pool):
         return self._make(op, args, data, shape, any(arg.tiled for arg in args), is_integer)
 
     def _make(
-        self, op: str, args: tuple[Op, ...], data: Any, shape: Shape, tiled: bool, is_integer: bool
+        self,
+        op: str,
+        args: tuple[Op, ...],
+        data: Hashable,
+        shape: Shape,
+        tiled: bool,
+        is_integer: bool,
     ) -> Op:
         key = op, args, data, shape, tiled
         if key not in self:

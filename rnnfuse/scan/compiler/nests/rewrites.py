@@ -1,6 +1,6 @@
 """Operators that only loop nests fuse, in terms of those that `lower.py` takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rnnfuse.scan.compiler import rewrites
-from rnnfuse.scan.compiler.rewrites import along, detached
+from rnnfuse.scan.compiler.rewrites import Rewrite, along, detached
 from rnnfuse.scan.graph import Node
 
 _LARGEST_SYSTEM = 8
@@ -75,7 +75,9 @@ def _is_row_write(node: Node) -> bool:
     return len(indices) == 2 and is_row_numbers(indices[0], source) and len(indices[1].shape) == 1
 
 
-def _put_in_rows(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
+def _put_in_rows(
+    x: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Tensor:
     """`x[arange(len(x)), index] = values`"""
     index = indices[1].expand(len(x))
     if index.dtype == torch.bool:
@@ -105,7 +107,12 @@ def _put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> T
 
 
 def _scatter(
-    x: Tensor, dim: int, index: Tensor, values: Any, reduce: Any = None, broadcasts: bool = False
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Tensor | float,
+    reduce: str | None = None,
+    broadcasts: bool = False,
 ) -> Tensor:
     """To one place in each row."""
     dim %= x.dim()
@@ -118,7 +125,7 @@ def _scatter(
     return torch.where(chosen, x + values if reduce else values, x).to(x.dtype)
 
 
-def _padded_embedding(table: Tensor, index: Tensor, padding: int, *_: Any) -> Tensor:
+def _padded_embedding(table: Tensor, index: Tensor, padding: int, *_: bool) -> Tensor:
     rows = torch.embedding(table, index)
     return torch.where((index == padding)[..., None], detached(rows), rows)
 
@@ -133,7 +140,12 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
 
 
 def _slice_scatter(
-    x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    x: Tensor,
+    part: Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
 ) -> Tensor:
     start, end, _ = slice(start, end).indices(x.shape[dim])
     if step != 1:
@@ -154,7 +166,7 @@ def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
     return spread.expand([n for pair in pairs for n in pair]).reshape([a * b for a, b in pairs])
 
 
-def _cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     size = x.shape[dim]
     if not x.is_floating_point() or size > _LONGEST_CUMSUM:
         return NotImplemented
@@ -162,7 +174,7 @@ def _cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return torch.where(is_earlier, x.movedim(dim, -1)[..., None], 0).sum(-2).movedim(-1, dim)
 
 
-def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+def _any(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     dims = [dim] if isinstance(dim, int) else list(range(x.dim()) if dim is None else dim)
     return (x != 0).sum(dims, keepdim) > 0
 
@@ -196,7 +208,9 @@ def _eliminated(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return rows, is_singular.int()
 
 
-def _solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False) -> Any:
+def _solve(
+    a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False
+) -> tuple[Tensor, None, None, Tensor]:
     if a.shape[-1] > _LARGEST_SYSTEM or check_errors:
         return NotImplemented
     if b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1]):
@@ -206,19 +220,19 @@ def _solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False) 
     return solution if left else solution.mT, None, None, info
 
 
-def _inverse(a: Tensor, check_errors: bool = False) -> Any:
+def _inverse(a: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     if a.shape[-1] > _LARGEST_SYSTEM or check_errors:
         return NotImplemented
     return _eliminated(a, torch.eye(a.shape[-1], dtype=a.dtype, device=a.device))
 
 
-def _safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Attention's: a row that is masked whole gives zeros."""
     is_masked = detached(x).amax(dim, True) == -torch.inf
     return torch.where(is_masked, 0, torch.where(is_masked, 0, x).softmax(dim))
 
 
-_REWRITES: dict[str, Callable[..., Any]] = {
+_REWRITES: dict[str, Rewrite] = {
     "index_put": _put,
     "scatter": _scatter,
     "scatter_add": partial(_scatter, reduce="add"),
