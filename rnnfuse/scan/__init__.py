@@ -23,8 +23,8 @@ from rnnfuse.scan.runtime import dispatch, fallback
 
 def scan(
     step: Step,
-    init: Any,
-    xs: Any = None,
+    init: object,
+    xs: object = None,
     *,
     length: int | None = None,
     dim: int = 0,

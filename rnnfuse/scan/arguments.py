@@ -18,7 +18,7 @@ _NUMBERS = (bool, int, float)
 class Pytree:
     """A tensor, or tuples, lists and dicts of them. It may also hold `None` and Python numbers."""
 
-    def __init__(self, pytree: Any, what: str) -> None:
+    def __init__(self, pytree: object, what: str) -> None:
         self.leaves: list[Leaf]
         self.spec: Any  # `Tensor`, `tuple` for a flat one, or else a pytree's
         if isinstance(pytree, Tensor):
@@ -78,7 +78,7 @@ class Pytree:
                 raise ValueError(f"{what} has {describe(part)} where {like} has {describe(leaf)}")
         return parts
 
-    def following(self, state: Any) -> "Pytree":
+    def following(self, state: object) -> "Pytree":
         """The state after this one. A number or `None` may have turned into anything."""
         parts = self.matched(state, "the step's new state", "init")
         if len(self.tensors) < len(self.leaves):
@@ -88,7 +88,7 @@ class Pytree:
         return following
 
 
-def split_result(result: Any) -> tuple[Any, Any]:
+def split_result(result: object) -> tuple[object, object]:
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(f"the step must return a pair (state, output), got {describe(result)}")
     return result[0], result[1]
@@ -99,8 +99,8 @@ class Arguments:
 
     def __init__(
         self,
-        init: Any,
-        xs: Any,
+        init: object,
+        xs: object,
         *,
         reverse: bool = False,
         dim: int = 0,

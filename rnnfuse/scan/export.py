@@ -5,7 +5,7 @@ Such a file holds PyTorch's or ONNX's own operators, and no kernel of rnnfuse.
 
 import linecache
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def _finished(given: Arguments, final: Tensors, ys: Pytree, outputs: Tensors) ->
     return Scanned(given.init, final, ys, outputs)
 
 
-def _flat(step: Step, given: Arguments) -> Callable[[Tensors, Tensors], tuple[Tensors, Any]]:
+def _flat(step: Step, given: Arguments) -> Callable[[Tensors, Tensors], tuple[Tensors, object]]:
     """The step on lists of tensors. Its results are contiguous and share no memory."""
     init, xs, count, has_lengths = (
         given.init,
@@ -66,7 +66,7 @@ def _flat(step: Step, given: Arguments) -> Callable[[Tensors, Tensors], tuple[Te
     if init.has_numbers:
         raise TypeError("to be exported, init must hold tensors and not Python numbers")
 
-    def flat_step(states: Tensors, inputs: Tensors) -> Any:
+    def flat_step(states: Tensors, inputs: Tensors) -> "tuple[Tensors, object]":
         stepped, y = split_result(step(init.holding(states), xs.holding(inputs[:count])))
         following = Pytree(stepped, "the step's new state").tensors
         if init.spec not in (Tensor, tuple):  # a dict may have come back in another order
@@ -100,7 +100,13 @@ def _exported(step: Step, given: Arguments) -> Scanned:
 class _DetachedForOnnx(TorchFunctionMode):
     """Or PyTorch would also derive a backward loop, which fails on a dynamic batch."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         is_scan = not torch.compiler.is_dynamo_compiling() and func is torch_private.scan_operator()
         if is_scan and torch.onnx.is_in_onnx_export():
             args, kwargs = torch_private.tree_map_only(Tensor, Tensor.detach, (args, kwargs))
@@ -154,7 +160,13 @@ class _PassingWeights(TorchFunctionMode):
         super().__init__()
         self._passed = passed
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Any = None,
+    ) -> object:
         def passed(tensor: Tensor) -> Tensor:
             return self._passed.get(id(tensor), tensor)
 
@@ -169,8 +181,8 @@ class _PassingWeights(TorchFunctionMode):
 
 
 def _script_loop(
-    step: Callable[..., Any], states: int, inputs: int, weights: int, outputs: int
-) -> Callable[..., Any]:
+    step: Callable[..., tuple[Tensor, ...]], states: int, inputs: int, weights: int, outputs: int
+) -> Callable[..., tuple[Tensor, ...]]:
     """ONNX wants each tensor of a loop in a variable of its own, so the source is generated."""
     h, x, w, y = (
         [f"{letter}{k}" for k in range(count)]

@@ -1,6 +1,5 @@
 """A layer through `scan`, for a cell whose one parameter is a function that takes a step."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from rnnfuse.layer import Batch, Layer, Results
 from rnnfuse.layer.batch import send
 from rnnfuse.layer.values import autocast_dtype
 from rnnfuse.scan.arguments import Arguments
+from rnnfuse.scan.loop import Step
 from rnnfuse.scan.runtime import dispatch
 
 
@@ -38,7 +38,7 @@ def run(layer: Layer, reason: str, recompute: bool) -> Results:
     )
 
 
-def _step(layer: Layer, direction: int) -> Callable[[Any, Any], Any]:
+def _step(layer: Layer, direction: int) -> Step:
     function: Any
     (function,), returned = layer.parameters[direction], len(layer.sequence_widths)
     defaults = layer.cell.initial
@@ -46,7 +46,9 @@ def _step(layer: Layer, direction: int) -> Callable[[Any, Any], Any]:
         None if layer.dropout_mask is None else layer.dropout_mask[direction].to(layer.x.dtype)
     )
 
-    def step(state: list[Tensor], given: tuple[Tensor, Tensor | None]) -> Any:
+    def step(
+        state: list[Tensor], given: tuple[Tensor, Tensor | None]
+    ) -> "tuple[list[Tensor], list[Tensor]]":
         x, fresh = given
         if fresh is not None:
             pairs = zip(state, defaults, strict=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from rnnfuse.scan.arguments import Arguments, Pytree, along, split_result
 from rnnfuse.torch_private import tree_unflatten
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+Step = Callable[[Any, Any], tuple[object, object]]
 
 
 class Scanned(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.function import FunctionCtx
 
 from rnnfuse import torch_private
 from rnnfuse.scan.capture import markers
@@ -94,7 +95,9 @@ class _Converter:
         graph = self._module.graph
         require_few_operators(len(graph.nodes) - len(operands))
         placeholders = graph.find_nodes(op="placeholder")
-        values: dict[fx.Node, Any] = dict(zip(placeholders, operands, strict=True))
+        values: dict[fx.Node, Node | tuple[Node, ...]] = dict(
+            zip(placeholders, operands, strict=True)
+        )
         for node in graph.nodes:
             args = substitute(node.args, values.__getitem__, fx.Node)
             kwargs = {k: substitute(v, values.__getitem__, fx.Node) for k, v in node.kwargs.items()}
@@ -115,7 +118,9 @@ class _Converter:
 
         return self._node("tensor", constant, (), {}, value)
 
-    def _call(self, target: Any, args: Any, kwargs: dict[str, Any], example: Any) -> Any:
+    def _call(
+        self, target: Any, args: tuple[Any, ...], kwargs: dict[str, object], example: Any
+    ) -> Node | tuple[Node, ...]:
         if target is operator.getitem:
             whole, index = args
             if isinstance(whole, tuple):
@@ -158,7 +163,7 @@ class _Converter:
         node = self._node(name, target, args, kwargs, example)
         return self._draw(node) if torch.Tag.nondeterministic_seeded in target.tags else node
 
-    def _check(self, name: str, target: Any, node: Node, example: Any) -> None:
+    def _check(self, name: str, target: Callable[..., object], node: Node, example: object) -> None:
         tensors = [t for t in torch_private.tree_leaves(example) if isinstance(t, Tensor)]
         if getattr(target, "namespace", None) != "aten" or "as_strided" in name:
             raise node.refusal("has no fused form")
@@ -188,12 +193,12 @@ class _Converter:
 
         return (self._node("custom_function", apply, operands, {}, examples[0]),)
 
-    def _promoted(self, args: tuple[Any, ...], example: Any) -> tuple[Any, ...]:
+    def _promoted(self, args: tuple[object, ...], example: object) -> tuple[object, ...]:
         """A 0-d tensor does not widen a result, but a sequence of them would. So it is cast."""
         wide = [arg for arg in args if isinstance(arg, Node) and arg.shape]
         wide = [arg for arg in wide if arg.dtype != torch.bool]
 
-        def cast(arg: Any) -> Any:
+        def cast(arg: object) -> object:
             if not (isinstance(arg, Node) and wide) or arg.shape or arg.dtype == torch.bool:
                 return arg
             alike = [o for o in wide if o.dtype.is_floating_point == arg.dtype.is_floating_point]
@@ -212,7 +217,9 @@ class _Converter:
         kwargs = {"dtype": dtype, "device": device}
         return self._node("_to_copy", torch_private.cast_operator(), (node,), kwargs, example)
 
-    def _select_scatter(self, example: Any, into: Node, part: Node, dim: int, index: int) -> Node:
+    def _select_scatter(
+        self, example: Tensor, into: Node, part: Node, dim: int, index: int
+    ) -> Node:
         """As a slice. Under `vmap`, PyTorch's own multiplies the gradient by the axis's size."""
         with torch_private.fake_tensors():
             like = part.empty().unsqueeze(dim)
@@ -220,13 +227,15 @@ class _Converter:
         return self._slice_scatter(example, into, part, dim, index, index + 1 or None)
 
     def _slice_scatter(
-        self, example: Any, into: Node, part: Node, dim: int = 0, *ends: Any
+        self, example: Tensor, into: Node, part: Node, dim: int = 0, *ends: int | None
     ) -> Node:
         """With its ends inside the axis. Under `vmap`, an open end overflows."""
         args = into, part, dim, *slice(*(*ends, None, None)[:3]).indices(into.shape[dim])
         return self._node("slice_scatter", aten.slice_scatter.default, args, {}, example)
 
-    def _dropout(self, examples: Any, x: Node, p: float, train: bool | None) -> tuple[Node, Node]:
+    def _dropout(
+        self, examples: Sequence[Tensor], x: Node, p: float, train: bool | None
+    ) -> tuple[Node, Node]:
         """The mask depends on nothing, so it is drawn apart from what it is applied to."""
         dropped, kept = examples
         args = self._uninitialised(x), p, train is not False
@@ -251,11 +260,20 @@ class _Converter:
         args, kwargs = (like.shape, like.strides), {"dtype": like.dtype, "device": like.device}
         return self._node("empty", torch.empty_strided, args, kwargs, example)
 
-    def _node(self, name: str, target: Any, args: Any, kwargs: Any, example: object) -> Node:
+    def _node(
+        self,
+        name: str,
+        target: Callable[..., object] | None,
+        args: Sequence[object],
+        kwargs: dict[str, Any],
+        example: object,
+    ) -> Node:
         return Node(name, target, substitute(args, lambda x: x), kwargs, example, self._origin)
 
 
-def _assigns_by_mask(into: Node, indices: Any, values: Node, accumulate: bool = False) -> bool:
+def _assigns_by_mask(
+    into: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False
+) -> bool:
     mask, *others = indices
     whole = mask is not None and mask.dtype == torch.bool and mask.shape == into.shape
     return whole and not (others or accumulate or values.shape)
@@ -269,11 +287,11 @@ class _GradientOnly(torch.autograd.Function):
         return torch.zeros_like(x)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: FunctionCtx, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         """Backward needs nothing."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: FunctionCtx, grad: Tensor) -> Tensor:
         return grad
 
 
@@ -281,7 +299,7 @@ def _gradient_only(x: Tensor) -> Tensor:
     return _GradientOnly.apply(x)
 
 
-def _filled_copy(method: str, like: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _filled_copy(method: str, like: Tensor, *args: object, **kwargs: object) -> Tensor:
     return getattr(torch.empty_like(like), method)(*args, **kwargs)
 
 

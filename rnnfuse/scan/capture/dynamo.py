@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from itertools import filterfalse
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -45,7 +45,7 @@ class Examples(NamedTuple):
 
     state: Pytree
     x: Pytree
-    pytrees: tuple[Any, Any]
+    pytrees: tuple[object, object]
 
 
 class _ThreadState(threading.local):
@@ -56,7 +56,7 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def _call_step(step: Step, state: Any, x: Any) -> Any:
+def _call_step(step: Step, state: object, x: object) -> tuple[object, object, object] | None:
     if not torch.compiler.is_dynamo_compiling():
         return None  # no guard has matched
     # The step gets copies, whose containers it may change.
@@ -67,7 +67,7 @@ def _call_step(step: Step, state: Any, x: Any) -> Any:
     return result, _copied(state), _copied(x)
 
 
-def _tensors(pytree: Any) -> list[Tensor]:
+def _tensors(pytree: object) -> list[Tensor]:
     if isinstance(pytree, dict):
         pytree = (
             [pytree[key] for key in sorted(pytree)] if all(type(k) is str for k in pytree) else []
@@ -88,13 +88,13 @@ def _tie_sizes(states: list[Tensor], next_states: list[Tensor], inputs: list[Ten
             continue
 
 
-def _copied(pytree: Any) -> Any:
+def _copied(pytree: object) -> object:
     if isinstance(pytree, Tensor):
         return pytree[...]
     if isinstance(pytree, dict) and type(pytree) is dict:
         return {key: _copied(value) for key, value in pytree.items()}
     if isinstance(pytree, (list, tuple)):
-        parts = [_copied(part) for part in pytree]
+        parts: list[Any] = [_copied(part) for part in pytree]
         return type(pytree)(*parts) if hasattr(pytree, "_fields") else type(pytree)(parts)
     return pytree
 
@@ -167,7 +167,9 @@ class Frame:
         return self._compile(step, examples, specialize_float=True)
 
 
-def _call(function: Callable[..., Any], step: Step, examples: Examples) -> tuple[Found | None, Any]:
+def _call(
+    function: Callable[[Step, object, object], object], step: Step, examples: Examples
+) -> tuple[Found | None, Any]:
     # rnnfuse's own cells are captured as the PyTorch operators that define them.
     settings = selection.current.forced, reporting.current.dry_run
     selection.current.forced, reporting.current.dry_run = selection.REFERENCE, None
@@ -179,7 +181,7 @@ def _call(function: Callable[..., Any], step: Step, examples: Examples) -> tuple
         _thread.found = None
 
 
-def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+def _backend(module: fx.GraphModule, _: Sequence[object]) -> Callable[..., Sequence[Tensor]]:
     from rnnfuse.scan.capture.step import CapturedStep  # SymPy is slow to import
 
     torch_private.mark_python_floats(module)
@@ -191,7 +193,7 @@ def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
     captured.refusal = _thread.judge()
     torch_private.cancel_random_calls()  # such a step is refused, and the loop needs those numbers
 
-    def hand_back(*arguments: Any) -> Sequence[Tensor]:
+    def hand_back(*arguments: object) -> Sequence[Tensor]:
         if refusal := captured.refusal:  # raising also keeps Dynamo from replaying a side effect
             raise refusal.without_frames()
         _thread.found = Found(captured, arguments)
@@ -260,7 +262,7 @@ def _new_examples(given: Arguments) -> Examples:
     return Examples(state, x, (state.holding(state.tensors), x.holding(x.tensors)))
 
 
-def code_of(step: Any) -> Any:
+def code_of(step: Any) -> CodeType | type:
     """What steps that are written by the same lines have in common."""
     while type(step) is partial:
         step = step.func
@@ -278,7 +280,7 @@ def captured(step: Step, given: Arguments) -> Found:
     return frame.find(step, examples_for(given)) or frame.capture(step, given, side_effect_refusal)
 
 
-def origin_of(step: Any) -> Origin | None:
+def origin_of(step: Step) -> Origin | None:
     """Where the step is defined."""
     code: Any = code_of(step)
     if isinstance(code, type):

@@ -72,14 +72,14 @@ class Floats:
     def fixed(self, arguments: Sequence[Any]) -> list[str]:
         return [repr(arguments[k].item()) for k in self._fixed]  # NaN must equal itself
 
-    def tensors(self, arguments: Sequence[Any]) -> list[Tensor]:
+    def tensors(self, arguments: Sequence[Tensor | int]) -> list[Tensor]:
         """A 0-d tensor for each of the `uses`."""
         return [
             torch.full((), self._value(use.number, arguments), dtype=use.dtype, device=use.device)
             for use in self.uses
         ]
 
-    def _value(self, node: fx.Node, arguments: Sequence[Any]) -> Any:
+    def _value(self, node: fx.Node, arguments: Sequence[Any]) -> float:
         if node in self.items:
             return arguments[self.items[node]].item()
         if node in self._positions:

@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx
@@ -39,11 +39,23 @@ class CustomFunction:
         return [results[k] for k in self.used]
 
 
+class _CapturedContext(Protocol):
+    function: CustomFunction
+    others: list[object]  # what forward has saved that is not a tensor
+    saved_tensors: tuple[Tensor | None, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
+
+
 class _Captured(torch.autograd.Function):
     """Dynamo's own operator for this would leave backward out of a second derivative."""
 
     @staticmethod
-    def forward(ctx: Any, function: CustomFunction, *arguments: Any) -> tuple[Any, ...]:
+    def forward(
+        ctx: _CapturedContext, function: CustomFunction, *arguments: object
+    ) -> tuple[object, ...]:
         with torch.no_grad():  # the graph ends by turning gradients on
             results, saved = function.forward(*arguments)
         ctx.function = function
@@ -53,7 +65,7 @@ class _Captured(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: _CapturedContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
         saved = [other if tensor is None else tensor for tensor, other in pairs]
         return None, *ctx.function.backward(*grads, *saved)
@@ -68,9 +80,9 @@ def _differentiable(backward: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(backward, graph)
 
 
-def _size_readers(args: Sequence[Any]) -> dict[int, tuple[int, int]]:
+def _size_readers(args: Sequence[fx.node.Argument]) -> dict[int, tuple[int, int]]:
     """For each argument that is a size: an argument that is a tensor, and the axis that has it."""
-    examples: list[Any] = [
+    examples: list[object] = [
         arg.meta.get("example_value") if isinstance(arg, fx.Node) else None for arg in args
     ]
     axes = {

@@ -67,7 +67,10 @@ class StepInterpreter(fx.Interpreter):
         self._differentiates = torch.is_grad_enabled()
 
     def run_step(
-        self, placeholders: Sequence[Any], arguments: Sequence[Any], floats: Sequence[Tensor]
+        self,
+        placeholders: Sequence[Tensor | int],
+        arguments: Sequence[Any],
+        floats: Sequence[Tensor],
     ) -> Sequence[Tensor]:
         """`arguments` are a real call's, for its numbers. `floats` are for `Floats.uses`."""
         self._arguments, self._records_grad = arguments, self._differentiates
@@ -84,7 +87,7 @@ class StepInterpreter(fx.Interpreter):
         ):
             return self.run(*placeholders)
 
-    def run_node(self, node: fx.Node) -> Any:
+    def run_node(self, node: fx.Node) -> object:
         origin = self._origins[node]
         self._require_known_shape(node, origin)
         with markers.originating(origin):
@@ -98,7 +101,7 @@ class StepInterpreter(fx.Interpreter):
         self._check_shape(node, result)
         return result
 
-    def _run(self, node: fx.Node, origin: Origin | None) -> Any:
+    def _run(self, node: fx.Node, origin: Origin | None) -> object:
         if node.op not in ("call_function", "call_method", "call_module"):
             return super().run_node(node)
         name = str(getattr(node.target, "__name__", node.target))
@@ -112,7 +115,7 @@ class StepInterpreter(fx.Interpreter):
             problem = f"{written.replace('_enter_', '')} acts on autograd or on memory directly"
             raise Unfusable(problem, "Do that outside the step.", origin)
 
-        def value_of(operand: fx.Node) -> Any:
+        def value_of(operand: fx.Node) -> fx.node.Argument:
             return self._float_operands.get((operand, node), self.env[operand])
 
         args: Any
@@ -144,8 +147,8 @@ class StepInterpreter(fx.Interpreter):
     def _fails(self, flags: Tensor) -> None:
         self.failures.append(flags.any(-1) if flags.dim() > 1 else flags)
 
-    def _without_grad(self, node: fx.Node) -> Any:
-        def stopped(operand: fx.Node) -> Any:
+    def _without_grad(self, node: fx.Node) -> tuple[Sequence[object], Mapping[str, object]]:
+        def stopped(operand: fx.Node) -> fx.node.Argument:
             value = self._float_operands.get((operand, node), self.env[operand])
             if not _requires_grad(operand):
                 return value
@@ -160,7 +163,7 @@ class StepInterpreter(fx.Interpreter):
         self._watch(stopped, _hidden_write_refusal)
         return stopped
 
-    def _custom_function(self, node: fx.Node, args: Sequence[Any]) -> list[Tensor | None]:
+    def _custom_function(self, node: fx.Node, args: Sequence[object]) -> list[Tensor | None]:
         with torch_private.real_tensors():
             args = [
                 Float(self._arguments[self._floats.position(operand)].item())
@@ -181,22 +184,24 @@ class StepInterpreter(fx.Interpreter):
         by_place = dict(zip(function.used, results, strict=True))
         return [by_place.get(k) for k in range(len(examples))]
 
-    def _watch(self, value: Any, refusal: Callable[[Origin | None], Unfusable]) -> None:
+    def _watch(self, value: object, refusal: Callable[[Origin | None], Unfusable]) -> None:
         if isinstance(value, Tensor) and not value.is_inference():
             self._watched.append(_Watched(value, torch_private.write_count(value), refusal))
 
-    def _shape(self, example: Any) -> list[int]:
+    def _shape(self, example: Tensor) -> list[int]:
         return [concrete(size, self._sizes) for size in example.shape]
 
     def _require_known_shape(self, node: fx.Node, origin: Origin | None) -> None:
         examples = torch_private.tree_leaves(example_of(node))
-        sizes: list[Any] = [size for t in examples if isinstance(t, Tensor) for size in t.shape]
+        sizes: list[int | torch.SymInt] = [
+            size for t in examples if isinstance(t, Tensor) for size in t.shape
+        ]
         symbols = [size.node.expr.free_symbols for size in sizes if isinstance(size, torch.SymInt)]
         if not set().union(*symbols) <= self._sizes.keys():
             problem = f"`{origin.operation if origin else node.name}` gives a shape that depends on"
             raise Unfusable(f"{problem} a tensor's values", "Mask with `torch.where`.", origin)
 
-    def _check_shape(self, node: fx.Node, result: Any) -> None:
+    def _check_shape(self, node: fx.Node, result: object) -> None:
         """Another size than Dynamo saw may lie outside of what its graph is right for."""
         example = example_of(node)
         if not (isinstance(result, Tensor) and isinstance(example, Tensor)):

@@ -5,14 +5,13 @@ without its value, and a custom Function. They exist only on fake tensors. An an
 operator's line of source.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import torch
 import torch.fx.traceback
-from torch import fx
+from torch import Tensor, fx
 
 from rnnfuse.scan.unfusable import Origin, Unfusable
 
@@ -29,19 +28,19 @@ def _library() -> torch.library.Library:
     return library
 
 
-def stop_gradient() -> Any:
+def stop_gradient() -> Callable[[Tensor], Tensor]:
     """The operator for a copy of a tensor through which no gradient passes."""
     _library()
     return torch.ops.rnnfuse_capture.stop_gradient.default
 
 
-def gradient_only() -> Any:
+def gradient_only() -> Callable[[Tensor], Tensor]:
     """The operator for `x - x.detach()`, which is zero also where `x` is infinite."""
     _library()
     return torch.ops.rnnfuse_capture.gradient_only.default
 
 
-def opaque() -> Any:
+def opaque() -> Callable[[int, list[Tensor], list[Tensor]], list[Tensor]]:
     """The operator for a `CustomFunction`. Its results are like the tensors in `like`."""
     _library()
     return torch.ops.rnnfuse_capture.opaque.default

@@ -59,7 +59,7 @@ class CapturedStep:
         # Returned in place of the graph's outputs, to show where each one ends up.
         self.tokens = tuple(torch.empty(0, device="cpu") for _ in self._outputs)
 
-    def bind(self, state: Pytree, x: Pytree, arguments: Sequence[Any], result: Any) -> None:
+    def bind(self, state: Pytree, x: Pytree, arguments: Sequence[object], result: object) -> None:
         """Finds what each placeholder and output is for, from the call that was captured."""
         aten.require_few_operators(len(self._origins) - len(self._placeholders))
         places = {id(t): Place("arguments", k) for k, t in enumerate(arguments)}
@@ -104,7 +104,7 @@ class CapturedStep:
 
     # What a call needs.
 
-    def key(self, arguments: Sequence[Any]) -> Hashable:
+    def key(self, arguments: Sequence[Tensor | int]) -> Hashable:
         """The sizes and numbers that a `Graph` is made for."""
         return *[arguments[k] for k in self._fixed_sizes], *self._floats.fixed(arguments)
 
@@ -133,7 +133,7 @@ class CapturedStep:
         )
 
     def run(
-        self, arguments: Sequence[Any], states: Sequence[Tensor], inputs: Sequence[Tensor]
+        self, arguments: Sequence[Tensor | int], states: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """One step, as PyTorch runs the captured graph: the next states and the outputs."""
         tensors = {"states": states, "inputs": inputs, "arguments": arguments}
@@ -280,7 +280,7 @@ class CapturedStep:
         """Whether the batch size is only used in sizes, each a whole multiple of it."""
         batch = self._batch_symbol
 
-        def has_batch(value: Any) -> bool:
+        def has_batch(value: object) -> bool:
             return isinstance(value, torch.SymInt) and value.node.expr.has(batch)
 
         for node in self.module.graph.nodes:
@@ -327,7 +327,7 @@ class CapturedStep:
         ]
 
 
-def _parts(state: Pytree, stepped: Any) -> list[Tensor]:
+def _parts(state: Pytree, stepped: object) -> list[Tensor]:
     """The next state's tensors. They are tokens, so their shapes cannot be compared yet."""
     like = state.with_tensors([torch.empty(0, device="cpu") for _ in state.tensors])
     parts = like.matched(stepped, "the step's new state", "init")

@@ -6,7 +6,6 @@ which raises PyTorch's own error.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ def _one_hot(fails: Fails, tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 def _multinomial(
-    fails: Fails, input: Tensor, num_samples: int, replacement: bool = False, **others: Any
+    fails: Fails, input: Tensor, num_samples: int, replacement: bool = False, **others: object
 ) -> Tensor:
     """PyTorch draws one sample as the largest of p / q, with q exponential."""
     if num_samples != 1 or any(others.values()):
@@ -36,7 +35,7 @@ def _multinomial(
     return (p / torch.empty_like(p).exponential_(1)).argmax(-1, keepdim=True)
 
 
-def _bernoulli(fails: Fails, input: Tensor, *others: Any, **named: Any) -> Tensor:
+def _bernoulli(fails: Fails, input: Tensor, *others: object, **named: object) -> Tensor:
     if others or any(named.values()) or not input.is_cpu or input.element_size() < 4:
         return NotImplemented
     p = markers.stop_gradient()(input)
@@ -45,7 +44,13 @@ def _bernoulli(fails: Fails, input: Tensor, *others: Any, **named: Any) -> Tenso
     return _with_zero_gradient(sample, input)
 
 
-def _normal(fails: Fails, mean: Any = 0.0, std: Any = 1.0, *others: Any, **named: Any) -> Tensor:
+def _normal(
+    fails: Fails,
+    mean: Tensor | float = 0.0,
+    std: Tensor | float = 1.0,
+    *others: object,
+    **named: object,
+) -> Tensor:
     tensors = [part for part in (mean, std) if isinstance(part, Tensor)]
     if others or any(named.values()) or not tensors or len({t.dtype for t in tensors}) > 1:
         return NotImplemented
@@ -68,7 +73,7 @@ def _with_zero_gradient(sample: Tensor, *parameters: Tensor) -> Tensor:
 
 
 def _gumbel_softmax(
-    fails: Fails, logits: Tensor, tau: float = 1, hard: bool = False, eps: Any = 0, dim: int = -1
+    fails: Fails, logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1
 ) -> Tensor:
     """PyTorch's own detaches within, where the trace would not see it."""
     soft = torch.nn.functional.gumbel_softmax(logits, tau, False, dim=dim)
@@ -121,11 +126,11 @@ def _inverse(fails: Fails, input: Tensor) -> Tensor:
     return inverse
 
 
-def _require(fails: Fails, condition: Tensor, *message: Any) -> None:
+def _require(fails: Fails, condition: Tensor, *message: object) -> None:
     fails(~condition.bool())
 
 
-SUBSTITUTES: dict[str, Callable[..., Any]] = {
+SUBSTITUTES: dict[str, Callable[..., Tensor | None]] = {
     "one_hot": _one_hot,
     "multinomial": _multinomial,
     "bernoulli": _bernoulli,

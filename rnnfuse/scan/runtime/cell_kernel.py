@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rnnfuse.backends import selection
-from rnnfuse.layer import Batch, Layer, LayerSpec
+from rnnfuse.layer import Batch, Layer, LayerSpec, Results
 from rnnfuse.layer.tensors import admitted
 from rnnfuse.runtime.autograd import higher, node
 from rnnfuse.runtime.precision import allows_tf32
@@ -50,7 +50,7 @@ class CellKernel:
             numbers = torch.tensor(self.cell.numbers, dtype=self.dtype, device=self._device)
             numbers = numbers.repeat_interleave(self.width)
         self._x = operand + gather.inputs(others) or [_zeros]
-        self._weights: list[Callable[[Known], Any]] = [
+        self._weights: list[Callable[[Known], Tensor | None]] = [
             matrix or (lambda _: None),
             *(gather.matrix(run, self.width) for run in numbering.matrices),
             *map(gather.vectors, numbering.vector_tensors),
@@ -149,7 +149,7 @@ class _Prepared:
         self._zeros = zero.expand(spec.size, spec.hidden)
         self.is_bounded = kernel.works_in_place and selection.get(launch.backend).bounded
 
-    def __call__(self, given: Arguments, known: dict[Node, Any], fills: bool) -> Computed:
+    def __call__(self, given: Arguments, known: dict[Node, Tensor], fills: bool) -> Computed:
         kernel, launch = self._kernel, self.launch
         known[_ZEROS], size = self._zeros, launch.spec.size
         x = kernel._gatherer.side_by_side(kernel._x, known, given.steps, size)
@@ -204,14 +204,14 @@ class _Launch:
         if recompute:
             self._training = selection.get(backend, True).prepare(spec)
 
-    def __call__(self, batch: Batch, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    def __call__(self, batch: Batch, tensors: Sequence[Tensor | None]) -> Sequence[Tensor]:
         tensors = admitted(tensors, 1)
         if torch.is_grad_enabled() and any_requires_grad(*tensors):
             return node.apply(self, batch, *tensors)
         return self.forward(batch, tensors)
 
     def forward(
-        self, batch: Batch, tensors: Sequence[Any], saved: list[Any] | None = None
+        self, batch: Batch, tensors: Sequence[Any], saved: list[Tensor] | None = None
     ) -> tuple[Tensor, ...]:
         x, initial, parameters = tensors[0], tensors[1 : self._first], tensors[self._first :]
         sequences = [x.new_empty(batch.steps, *initial[0].shape) for _ in range(self.sequences)]
@@ -224,8 +224,13 @@ class _Launch:
         return *sequences, *final
 
     def backward(
-        self, batch: Batch, tensors: Sequence[Any], saved: Any, grads: Any, wanted: Sequence[bool]
-    ) -> list[Any]:
+        self,
+        batch: Batch,
+        tensors: Sequence[Any],
+        saved: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+    ) -> list[Tensor | None]:
         if all(grad is None for grad in grads):
             return [None] * len(tensors)
         x, initial, parameters = tensors[0], tensors[1 : self._first], tensors[self._first :]
@@ -246,7 +251,11 @@ class _Launch:
         return [of_x, *of_initial, *of_parameters]
 
     def recompute(
-        self, batch: Batch, saved: Any, run_layer: Any, *tensors: Any
+        self,
+        batch: Batch,
+        saved: Sequence[Tensor],
+        run_layer: Callable[[Layer], Results],
+        *tensors: Tensor | None,
     ) -> tuple[Tensor, ...]:
         """Always by the reference step: the registered operators know only the built-in cells."""
         sequences, final = higher.reference(self.layer(batch, tensors))

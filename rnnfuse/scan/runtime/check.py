@@ -6,7 +6,6 @@ are often zeros, but keep their signs and scales, since a step may be defined on
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +95,7 @@ class _Sample:
     def _noise(self, like: Tensor) -> Tensor:
         return (torch.rand(like.shape, generator=self._generator, device="cpu") * 2 - 1).to(like)
 
-    def _call(self, tensors: Sequence[Tensor]) -> tuple[Arguments, list[Any]]:
+    def _call(self, tensors: Sequence[Tensor]) -> tuple[Arguments, list[Tensor | int]]:
         given, arguments = self._given, list(self._found.arguments)
         states, inputs = len(given.init.tensors), len(given.inputs)
         for place, weight in zip(self._weights, tensors[states + inputs :], strict=True):
@@ -112,7 +111,7 @@ class _Sample:
     def run_captured(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         given, arguments = self._call(tensors)
 
-        def step(state: tuple[Tensor, ...], x: tuple[Tensor, ...]) -> tuple[Any, Any]:
+        def step(state: tuple[Tensor, ...], x: tuple[Tensor, ...]) -> tuple[object, object]:
             next_states, outputs = self._found.captured.run(arguments, state, x)
             return tuple(next_states), tuple(outputs)
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any
 
 import torch
 from torch import nn
@@ -102,7 +101,7 @@ def attempting(step: Step, given: Arguments) -> Iterator[None]:
     raise refusal.without_frames()
 
 
-def identity_of(step: Any, depth: int = 3) -> Hashable:
+def identity_of(step: object, depth: int = 3) -> Hashable:
     """Tells apart steps that share their code, such as those of two models.
 
     Confusing two only delays the second one's next attempt.
@@ -111,7 +110,7 @@ def identity_of(step: Any, depth: int = 3) -> Hashable:
         return id(type(step)), id(step), step.training
     if isinstance(step, bool):
         return step
-    parts: list[Any] = []
+    parts: list[object] = []
     if isinstance(step, MethodType):
         parts = [step.__self__, step.__func__]
     elif isinstance(step, partial):

@@ -19,7 +19,7 @@ from rnnfuse.scan.compiler.cells.slots import SlotPlaces
 from rnnfuse.scan.compiler.expressions import Value
 from rnnfuse.scan.graph import Node
 
-Known = Mapping[Node, Any]
+Known = Mapping[Node, Tensor]
 Gather = Callable[[Known], Tensor]
 
 
@@ -112,7 +112,7 @@ class Gatherer:
 
     def tensor(
         self, node: Node, columns: Columns, places_in_slots: SlotPlaces
-    ) -> Callable[[Any], Tensor]:
+    ) -> Callable[[Sequence[Tensor]], Tensor]:
         """From the kernel's slots to a tensor of the step, after any dimension of time."""
         take = self._taking(places_in_slots.places, len(places_in_slots.slots) * self._width, -1)
         size, inner = len(columns.ids), columns.inner
@@ -162,12 +162,16 @@ class Gatherer:
 
         return gather
 
-    def _places(self, rows: np.ndarray, columns: np.ndarray) -> tuple[Any, Any]:
+    def _places(
+        self, rows: np.ndarray, columns: np.ndarray
+    ) -> tuple[slice, slice] | tuple[Tensor, Tensor]:
         if _is_range(rows) and _is_range(columns):
             return slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
         return self._index(rows)[:, None], self._index(columns)
 
-    def _taking(self, given: Any, size: int, dim: int) -> Callable[[Tensor], Tensor]:
+    def _taking(
+        self, given: Sequence[int] | np.ndarray, size: int, dim: int
+    ) -> Callable[[Tensor], Tensor]:
         indices = np.asarray(given)
         first, count = int(indices[0]), len(indices)
         if _is_range(indices):

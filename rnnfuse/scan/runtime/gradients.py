@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from itertools import accumulate
 from operator import or_
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -127,6 +127,14 @@ class _Call:
         return *final, *outputs
 
 
+if TYPE_CHECKING:
+
+    class _CallContext(torch.autograd.function.FunctionCtx):
+        call: _Call
+        needs_input_grad: tuple[bool, ...]
+        saved_tensors: tuple[Tensor, ...]
+
+
 def differentiable(
     dependencies: Dependencies, given: Arguments, sources: Sources, fused: Run, stepwise: Run
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -143,7 +151,9 @@ def differentiable(
     return list(results[: len(final)]), list(results[len(final) :])
 
 
-def _passed_through(ctx: Any, call: _Call, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _passed_through(
+    ctx: "_CallContext", call: _Call, tensors: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
     ctx.call = call
     ctx.set_materialize_grads(False)
     aliases = tuple(map(Tensor.detach, tensors))
@@ -156,11 +166,11 @@ class rnnfuse_scan_results(torch.autograd.Function):
     """Backward meets this first."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *results: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: "_CallContext", call: _Call, *results: Tensor) -> tuple[Tensor, ...]:
         return _passed_through(ctx, call, results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: "_CallContext", *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call = ctx.call
         if call.settings:
             call.dependencies.require_settings(call.settings)
@@ -175,12 +185,12 @@ class rnnfuse_scan_results(torch.autograd.Function):
 
 class rnnfuse_scan_sources(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: "_CallContext", call: _Call, *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*sources)
         return _passed_through(ctx, call, sources)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: "_CallContext", *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call = ctx.call
         upstream, call.upstream = call.upstream, ()
         reached = reduce(or_, [m for k, m in enumerate(call.reach) if call.used >> k & 1], 0)

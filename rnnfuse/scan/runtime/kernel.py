@@ -1,6 +1,6 @@
 """What a `Program` asks of the kernel that runs the way from one state to the next."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -40,7 +40,7 @@ class PreparedKernel(Protocol):
 
     is_bounded: bool  # whether inference needs no temporaries that grow with the length
 
-    def __call__(self, given: Arguments, known: dict[Node, Any], fills: bool) -> Computed:
+    def __call__(self, given: Arguments, known: dict[Node, Tensor], fills: bool) -> Computed:
         """`known` has the first states and the `operands`, those that vary with time first.
 
         Padding comes out as zeros, or with `fills` as a real step's values.

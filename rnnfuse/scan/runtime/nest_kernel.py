@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -210,7 +210,7 @@ class PreparedPlan(ABC, Generic[Compiled]):
         self._tiles = -(-self._sizes[-1] // tile_size)
         self._tasks = math.prod(self._sizes[:-1]) * self._tiles
 
-    def __call__(self, given: Arguments, known: dict[Node, Any], fills: bool) -> Computed:
+    def __call__(self, given: Arguments, known: dict[Node, Tensor], fills: bool) -> Computed:
         if self._plan.active:
             known[self._plan.active] = given.active
         layouts = self.operands + self.states
@@ -253,7 +253,7 @@ class PreparedPlan(ABC, Generic[Compiled]):
         assert backward
         upstream = dict(zip(plan.states + plan.outputs, admitted(grads), strict=True))
         given = dict(zip(plan.operands + plan.states, tensors, strict=True))
-        read = [given[slot] for slot in plan.operands]
+        read: list[Tensor | None] = [given[slot] for slot in plan.operands]
         read += [upstream[slot] for slot, _ in backward.state_grads + backward.output_grads]
         written = {slot: given[slot] for slot, _ in backward.state_grads + backward.operand_grads}
         sums = self._run_backward(compiled, steps, read, written, saved)
@@ -275,7 +275,7 @@ class PreparedPlan(ABC, Generic[Compiled]):
         self,
         compiled: Compiled,
         steps: int,
-        read: list[Any],
+        read: Sequence[Tensor | None],
         written: dict[TensorSlot, Tensor],
         saved: Tensor,
     ) -> dict[TensorSlot, Tensor]:
@@ -307,7 +307,7 @@ class PreparedNests(PreparedPlan[_Compiled]):
         self,
         compiled: _Compiled,
         steps: int,
-        read: list[Any],
+        read: Sequence[Tensor | None],
         written: dict[TensorSlot, Tensor],
         saved: Tensor,
     ) -> dict[TensorSlot, Tensor]:
@@ -371,6 +371,16 @@ class PreparedNests(PreparedPlan[_Compiled]):
         )
 
 
+if TYPE_CHECKING:
+
+    class _NestsContext(torch.autograd.function.FunctionCtx, Generic[Compiled]):
+        call: tuple[PreparedPlan[Compiled], Compiled, int]
+        shapes: list[torch.Size]
+        dtypes: list[torch.dtype]
+        needs_input_grad: tuple[bool, ...]
+        saved_tensors: tuple[Tensor, ...]
+
+
 class rnnfuse_scan_nests(torch.autograd.Function):
     """The autograd node of loop nests. A profile shows it under this class's name.
 
@@ -379,7 +389,11 @@ class rnnfuse_scan_nests(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, prepared: PreparedPlan[Compiled], compiled: Compiled, steps: int, *tensors: Tensor
+        ctx: "_NestsContext[Compiled]",
+        prepared: PreparedPlan[Compiled],
+        compiled: Compiled,
+        steps: int,
+        *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
         size = prepared.saved_bytes(compiled, steps)
         saved = _empty([size], torch.uint8, prepared.device)
@@ -391,7 +405,9 @@ class rnnfuse_scan_nests(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: "_NestsContext[Compiled]", *grads: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         (prepared, compiled, steps), everything = ctx.call, admitted(ctx.saved_tensors)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -209,7 +208,7 @@ class Program:
         return y if is_own else y.clone(memory_format=torch.contiguous_format)
 
     def _run_counters(
-        self, given: Arguments, batch: int, known: dict[Node, Any], externals: Sequence[Tensor]
+        self, given: Arguments, batch: int, known: dict[Node, Tensor], externals: Sequence[Tensor]
     ) -> dict[Node, Tensor]:
         """Puts each counter's value at every step into `known`, and returns the final ones."""
         values, history = [known[node] for node in self._counters], []
@@ -239,7 +238,7 @@ class Program:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """`_run_window` as a plain loop over the graph, which autograd differentiates by itself."""
 
-        def step(state: tuple[Tensor, ...], x: tuple[Tensor, ...]) -> tuple[Any, Any]:
+        def step(state: tuple[Tensor, ...], x: tuple[Tensor, ...]) -> tuple[object, object]:
             results = self._step(batch, *state, *x, *externals)
             return tuple(results[: len(state)]), tuple(results[len(state) :])
 
@@ -263,7 +262,7 @@ class _OverTime:
         in_dims = None, *(0 if node.varies else None for node in self._given)
         self._function = torch.vmap(graph.function(self._given, wanted), in_dims)
 
-    def __call__(self, batch: int, known: dict[Node, Any]) -> None:
+    def __call__(self, batch: int, known: dict[Node, Tensor]) -> None:
         if self._wanted:
             results = self._function(batch, *[known[node] for node in self._given])
             known.update(zip(self._wanted, results, strict=True))

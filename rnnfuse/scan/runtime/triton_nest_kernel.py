@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -156,7 +156,7 @@ class PreparedTritonNests(PreparedPlan[_Compiled]):
         self,
         compiled: _Compiled,
         steps: int,
-        read: list[Any],
+        read: Sequence[Tensor | None],
         written: dict[TensorSlot, Tensor],
         saved: Tensor,
     ) -> dict[TensorSlot, Tensor]:
