@@ -36,40 +36,40 @@ def fuse_class(module: nn.Module) -> tuple[bool, dict[str, str]]:
 
 
 @cache
-def _subclass(kind: type) -> _Subclass:
+def _subclass(cls: type) -> _Subclass:
     """Each base gets a subclass too, just before it in the MRO, for `super()` to find."""
-    if kind.__module__.partition(".")[0] in _LIBRARIES:
+    if cls.__module__.partition(".")[0] in _LIBRARIES:
         return _Subclass(None, {})
-    of_bases = [_subclass(base) for base in kind.__bases__]
+    of_bases = [_subclass(base) for base in cls.__bases__]
     left = {name: reason for base in of_bases for name, reason in base.left.items()}
     members: dict[str, Any] = {}
-    for name, member in vars(kind).items():
+    for name, member in vars(cls).items():
         try:
             if (name == "__call__" or not name.startswith("__")) and (new := fused_member(member)):
                 members[name] = new
         except NoSource as reason:
-            left[f"{kind.__name__}.{name}"] = str(reason)
+            left[f"{cls.__name__}.{name}"] = str(reason)
     bases = [base.fused for base in of_bases if base.fused]
     if not (members or bases):
         return _Subclass(None, left)
 
-    if any(_calls_super_of_own_type(member) for member in vars(kind).values()):
+    if any(_calls_super_of_own_type(member) for member in vars(cls).values()):
         why = "it calls `super` with its instance's type, which would never end in a subclass"
-        return _Subclass(None, left | {kind.__name__: why})
+        return _Subclass(None, left | {cls.__name__: why})
 
-    as_written: Any = kind.__reduce_ex__
+    as_written: Any = cls.__reduce_ex__
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         constructor, arguments, *rest = as_written(self, protocol)
-        call = [kind if part is type(self) else part for part in (constructor, *arguments)]
+        call = [cls if part is type(self) else part for part in (constructor, *arguments)]
         return _new_fused, tuple(call), *rest
 
-    members |= {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"_class_as_written": kind, "__reduce_ex__": reduce, "__slots__": ()}
+    members |= {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"_class_as_written": cls, "__reduce_ex__": reduce, "__slots__": ()}
     try:
-        fused = new_class(kind.__name__, (kind, *bases), {}, lambda body: body.update(members))
+        fused = new_class(cls.__name__, (cls, *bases), {}, lambda body: body.update(members))
     except Exception as error:  # in its metaclass, or its `__init_subclass__`
-        return _Subclass(None, left | {kind.__name__: f"it cannot be subclassed ({error})"})
+        return _Subclass(None, left | {cls.__name__: f"it cannot be subclassed ({error})"})
     return _Subclass(fused, left)
 
 

@@ -75,8 +75,8 @@ def joined(join: Callable[..., Any], items: Any, /, *args: Any, **kwargs: Any) -
     """`join(items, ...)`, where that may be `torch.stack` or `torch.cat`."""
     dim, *extra = *args, *kwargs.values(), 0
     is_plain = type(dim) is int and len(extra) <= 1 and kwargs.keys() <= {"dim"}
-    kinds = set(map(type, items)) if type(items) is list else set()
-    if Rows in kinds and kinds <= {Rows, Tensor} and is_plain and join in (torch.stack, torch.cat):
+    types = set(map(type, items)) if type(items) is list else set()
+    if Rows in types and types <= {Rows, Tensor} and is_plain and join in (torch.stack, torch.cat):
         parts = [item.whole() if type(item) is Rows else item[None] for item in items]
         rank = parts[0].dim() - (join is torch.cat)
         if -rank <= dim < rank and all(part.shape[1:] == parts[0].shape[1:] for part in parts[1:]):

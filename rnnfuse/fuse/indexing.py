@@ -46,8 +46,9 @@ def _axis(before: list[ast.expr], after: list[ast.expr], formulas: Formulas) -> 
     from_end = any(getattr(part, "value", None) is Ellipsis for part in before)
     axes = 0
     for part in after if from_end else before:
-        kind = slice if isinstance(part, ast.Slice) else formulas.category(formulas.look_up(part))
-        if kind not in (slice, int, type(None)):
+        is_slice = isinstance(part, ast.Slice)
+        category = slice if is_slice else formulas.category(formulas.look_up(part))
+        if category not in (slice, int, type(None)):
             return None
-        axes += kind is not type(None)
+        axes += category is not type(None)
     return -1 - axes if from_end else axes

@@ -93,11 +93,11 @@ def getter(node: ast.expr, local_names: frozenset[str], class_name: str | None) 
 
 def category(value: Any) -> object:
     """All that the translation of a loop may depend on, of a value that it has looked up."""
-    kind = type(value)
-    if kind is Tensor or kind is nn.Parameter:
+    value_type = type(value)
+    if value_type is Tensor or value_type is nn.Parameter:
         return Tensor if value.layout is torch.strided and not value.is_nested else Unknown
-    if kind in _OWN_CATEGORIES:
-        return kind
+    if value_type in _OWN_CATEGORIES:
+        return value_type
     if isinstance(value, (nn.Module, nn.ParameterList)):
         return nn.Module
     is_pure = type(value) in (type, type(abs)) and value in _PURE
@@ -120,15 +120,15 @@ def _mangled(name: str, class_name: str | None) -> str:
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    kind = type(owner)
+    owner_type = type(owner)
     if isinstance(owner, Tensor) and name in _TENSOR_ATTRIBUTES:
         return getattr(owner, name)
-    if isinstance(owner, tuple) and name in getattr(kind, "_fields", ()):
+    if isinstance(owner, tuple) and name in getattr(owner_type, "_fields", ()):
         return getattr(owner, name)
-    if kind is ModuleType:
+    if owner_type is ModuleType:
         return vars(owner)[name]
-    of_class = getattr(kind, name, Unknown)
-    if hasattr(of_class, "__get__") or kind.__getattribute__ is not object.__getattribute__:
+    of_class = getattr(owner_type, name, Unknown)
+    if hasattr(of_class, "__get__") or owner_type.__getattribute__ is not object.__getattribute__:
         raise LookupError
     if name in vars(owner):
         return vars(owner)[name]

@@ -28,12 +28,12 @@ def _numbers(formula: Formula, span: Span) -> Tensor:
     values = _evaluated(formula, span)
     if isinstance(values, range):
         return torch.arange(values.start, values.stop, values.step)
-    kinds = set(map(type, values))
-    if len(kinds) > 1 or not kinds <= _EXACT_TYPES.keys():
+    types = set(map(type, values))
+    if len(types) > 1 or not types <= _EXACT_TYPES.keys():
         problem = "arithmetic on the step's number gives values of several types"
         raise Unfusable(problem, "Make it a float at every step.")
     try:
-        return torch.tensor(values, dtype=_EXACT_TYPES[kinds.pop()])
+        return torch.tensor(values, dtype=_EXACT_TYPES[types.pop()])
     except (OverflowError, RuntimeError, ValueError):
         raise Unfusable("arithmetic on the step's number overflows") from None
 
@@ -133,11 +133,11 @@ def _steps_of(sequence: Any, axis: int, positions: Sequence[int]) -> Tensor:
 
 
 def _stacked(items: list[Any]) -> Tensor:
-    kinds = {
+    descriptions = {
         (item.shape, item.dtype, item.device, item.layout) if type(item) is Tensor else None
         for item in items
     }
-    if len(kinds) > 1 or None in kinds or items[0].layout != torch.strided:
+    if len(descriptions) > 1 or None in descriptions or items[0].layout != torch.strided:
         problem = "the loop goes through a list of something other than tensors of one shape"
         raise Unfusable(problem, "Put the steps' inputs in one tensor.")
     return torch.stack(items)

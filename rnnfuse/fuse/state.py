@@ -39,7 +39,7 @@ class State:
         """`left_out` are the numbers of the slots whose values no step needs from the last."""
         self._plan, self._before = plan, before
         self.tensors: list[Tensor] = []
-        self.kinds: list[type] = []  # of each tensor
+        self.tensor_layouts: list[type] = []
         self.owners: list[str | int] = []  # of each tensor: a variable's name, or a slot's number
         self.has_lists = False  # or dictionaries, which each step makes anew
         variables = []
@@ -58,9 +58,10 @@ class State:
         containers = {
             id(slot.holder): slot.holder for slot in slots if traced.is_container(slot.holder)
         }
-        self.written = [k for k, kind in enumerate(self.kinds) if kind is not Rebound]  # in place
+        # The places of the tensors that steps change in place.
+        self.written = [k for k, layout in enumerate(self.tensor_layouts) if layout is not Rebound]
         self.carrier = Carrier(
-            tuple(variables), tuple(slots), (*containers.values(),), (*self.kinds,)
+            tuple(variables), tuple(slots), (*containers.values(),), (*self.tensor_layouts,)
         )
 
     def _layout(self, owner: str | int, value: Any, old: Any) -> Any:
@@ -68,10 +69,10 @@ class State:
             if not is_plain(value):
                 problem = "the loop's state is sparse, or of a tensor subclass"
                 raise Unsettled(problem, "Carry plain tensors.")
-            self.kinds.append(self._kind(owner, value, old))
+            self.tensor_layouts.append(self._tensor_layout(owner, value, old))
             self.tensors.append(value)
             self.owners.append(owner)
-            return self.kinds[-1]
+            return self.tensor_layouts[-1]
         is_equal = type(value) in (int, float, str) and type(old) is type(value) and old == value
         if self._before and (value is old or is_equal):
             return Same(value)
@@ -90,7 +91,7 @@ class State:
         parts = [self._layout(owner, value[key], old[key] if is_alike else Unknown) for key in keys]
         return Nested(container, tuple(keys) if container is dict else (), tuple(parts))
 
-    def _kind(self, owner: str | int, tensor: Tensor, old: Any) -> type:
+    def _tensor_layout(self, owner: str | int, tensor: Tensor, old: Any) -> type:
         is_augmented = owner in self._plan.augmented
         if self._before is None or not (isinstance(old, Tensor) and is_plain(old)):
             if is_augmented:
@@ -107,7 +108,7 @@ class State:
     def signature(self) -> object:
         """Unless this has changed, a step that was refused would be refused again."""
         tensors = [(t.shape, t.stride(), t.dtype, t.device) for t in self.tensors]
-        return tensors, self.kinds, self.owners, [slot.key for slot in self.carrier.slots]
+        return tensors, self.tensor_layouts, self.owners, [slot.key for slot in self.carrier.slots]
 
     def is_undone(self, effect: SideEffect) -> bool:
         """Whether `traced.leave` puts back, or checks, all that this has changed."""
@@ -126,7 +127,7 @@ class State:
         """Puts the last state into the slots, and returns the values of the variables."""
         tensors = list(final)
         for k in self.written:
-            if self.kinds[k] is Accumulated:
+            if self.tensor_layouts[k] is Accumulated:
                 tensors[k] = self.tensors[k].copy_(final[k])
         remaining = iter(tensors)
         layouts = zip(self._plan.carried, self.carrier.variables, strict=True)

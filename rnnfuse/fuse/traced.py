@@ -71,7 +71,7 @@ class Carrier(NamedTuple):
     variables: tuple[Any, ...]  # their layouts
     slots: tuple[AssignedSlot, ...]
     containers: tuple[Any, ...]  # those that hold slots
-    kinds: tuple[type, ...]  # the layout of each tensor
+    tensor_layouts: tuple[type, ...]
 
 
 class Entered(NamedTuple):
@@ -111,7 +111,8 @@ def filled(layout: Any, tensors: Iterator[Tensor]) -> Any:
 def enter(carrier: Carrier, state: tuple[Tensor, ...]) -> Entered:
     _start_capture()
     tensors = [
-        t if kind is Rebound else t.clone() for t, kind in zip(state, carrier.kinds, strict=True)
+        t if layout is Rebound else t.clone()
+        for t, layout in zip(state, carrier.tensor_layouts, strict=True)
     ]
     containers = [dict(c) if isinstance(c, dict) else list(c) for c in carrier.containers]
     outside = [slot.get() for slot in carrier.slots]
@@ -151,7 +152,7 @@ def leave(
         _refuse("the loop changes a list or a dictionary in more than its tensors")
     elif not all(_is_tensors(item) for items in outputs for item in items):
         _refuse("the loop gathers something other than tensors and tuples of them")
-    elif not _are_accumulated(carrier.kinds, following, entered.tensors):
+    elif not _are_accumulated(carrier.tensor_layouts, following, entered.tensors):
         _refuse("the loop changes a tensor in place at some steps and replaces it at others")
     else:
         return tuple(following), tuple(_flattest(items) for items in outputs)
@@ -180,10 +181,12 @@ def _collect(layout: Any, value: Any, tensors: list[Tensor]) -> bool:
     return all(_collect(*pair, tensors) for pair in zip(layout.parts, value, strict=True))
 
 
-def _are_accumulated(kinds: tuple[type, ...], following: list[Tensor], given: list[Tensor]) -> bool:
-    triples = zip(kinds, following, given, strict=True)
+def _are_accumulated(
+    layouts: tuple[type, ...], following: list[Tensor], given: list[Tensor]
+) -> bool:
+    triples = zip(layouts, following, given, strict=True)
     return all(
-        kind is Rebound or (new is old) == (kind is Accumulated) for kind, new, old in triples
+        layout is Rebound or (new is old) == (layout is Accumulated) for layout, new, old in triples
     )
 
 
