@@ -7,27 +7,33 @@ feature is used, or raises then (`_for_feature`).
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial, wraps
 from importlib import import_module
 from itertools import accumulate
 from operator import attrgetter, mul
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+    from torch._subclasses import FakeTensorMode
+    from torch.autograd.graph import Node
+
 __all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Result = TypeVar("Result")
 
 
-def _find(path: str, substitute: Any) -> Any:
+def _find(path: str, substitute: object) -> Any:
     """The attribute of `torch` at this dotted path, or `substitute` if it has gone."""
     try:
         return attrgetter(path)(torch)
@@ -105,7 +111,7 @@ def is_counting_flops() -> bool:
     return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
-def with_autograd() -> AbstractContextManager[Any]:
+def with_autograd() -> AbstractContextManager[object]:
     """For the body of an operator, where PyTorch turns autograd off in the dispatcher too."""
     key = torch._C.DispatchKey.AutogradFunctionality
     return torch._C._SetExcludeDispatchKeyGuard(key, False)
@@ -128,11 +134,11 @@ def is_compiling_in_process() -> bool:
     return torch.compiler.is_dynamo_compiling() and not is_exporting()
 
 
-def _disabled_when_called(function: Callable[..., Any]) -> Any:
+def _disabled_when_called(function: Callable[..., Result]) -> Callable[..., Result]:
     """`torch.compiler.disable` would import Dynamo at once, which takes seconds."""
 
     @wraps(function)
-    def disabled(*args: Any, **kwargs: Any) -> Any:
+    def disabled(*args: object, **kwargs: object) -> Result:
         return torch.compiler.disable(function)(*args, **kwargs)
 
     return disabled
@@ -147,7 +153,7 @@ def will_be_used(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
     `needs_input_grad` also names the parameters when only the input's gradient was asked for.
     """
 
-    def runs(node: Any) -> bool:
+    def runs(node: "Node | None") -> bool:
         try:
             return node is not None and torch._C._will_engine_execute_node(node)
         except RuntimeError:  # for a leaf that `autograd.grad` was asked about
@@ -169,7 +175,7 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
-def own_implementation(operator: Any) -> Callable[..., Any]:
+def own_implementation(operator: "OpOverload") -> Callable[..., Any]:
     """PyTorch's, in C++. `decompose` would prefer a slower one in Python, once that is imported."""
     return partial(operator._op_dk, _COMPOSITE)
 
@@ -179,12 +185,12 @@ def is_dispatching_in_python() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PythonDispatcher)
 
 
-def forget_dispatch(operator: Any) -> None:
+def forget_dispatch(operator: "OpOverload") -> None:
     """The dispatcher in Python remembers which keys have kernels."""
     operator._dispatch_cache.clear()
 
 
-def past_backend_select(operator: Any, keys: Any, *args: Any) -> Any:
+def past_backend_select(operator: "OpOverload", keys: torch.DispatchKeySet, *args: object) -> Any:
     return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args)
 
 
@@ -203,10 +209,10 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-def decompose_for_export(operator: Any, decomposition: Callable[..., Any]) -> None:
+def decompose_for_export(operator: "OpOverload", decomposition: Callable[..., object]) -> None:
     """Has `run_decompositions` replace the operator, unless this gives `NotImplemented`."""
 
-    def composite(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+    def composite(tensors: Sequence[Tensor], *args: object, **kwargs: object) -> object:
         # The first export runs on fake tensors, and only this later pass on functional ones.
         if is_exporting() and type(tensors[0]).__name__ == "FunctionalTensor":
             return decomposition(tensors, *args, **kwargs)
@@ -231,7 +237,7 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
+def without_saved_tensor_hooks() -> AbstractContextManager[object]:
     """A checkpoint must not count what is saved at a first call only."""
     if not has_saved_tensor_hooks():
         return nullcontext()
@@ -296,7 +302,7 @@ def _validation_passing() -> Iterator[None]:
     """Distributions branch on `_is_all_true`. Dynamo then takes it as true, and keeps the call."""
     variables = import_module("torch._dynamo.variables")
 
-    def is_all_true(self: Any, translator: Any, condition: Any) -> Any:
+    def is_all_true(self: object, translator: Any, condition: Any) -> object:
         call: Any = "call_function", torch._is_all_true, (condition.as_proxy(),), {}
         translator.output.create_proxy(*call)
         return variables.ConstantVariable.create(True)
@@ -318,7 +324,9 @@ def _validation_passing() -> Iterator[None]:
 def _let_gru_cells_be_traced() -> torch.library.Library:
     """On a GPU, `nn.GRUCell` comes to an operator that has no kernel for fake tensors."""
 
-    def results(from_x: Tensor, from_h: Tensor, h: Tensor, *biases: Any) -> tuple[Tensor, Tensor]:
+    def results(
+        from_x: Tensor, from_h: Tensor, h: Tensor, *biases: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         return h.new_empty(h.shape), h.new_empty(h.shape[0], 5 * h.shape[1])
 
     library = torch.library.Library("aten", "IMPL", "Meta")
@@ -388,7 +396,7 @@ def _report_instructions() -> None:
     step = translator.step
 
     @wraps(step)
-    def reporting_step(tx: Any) -> Any:
+    def reporting_step(tx: Any) -> bool:
         if _watching.watcher and tx.instruction_pointer is not None:
             following = tx.instructions[tx.instruction_pointer]
             _watching.watcher(
@@ -425,7 +433,7 @@ def sets_tensor_attribute() -> bool:
     return any(variable.is_tensor() and names for variable, names in assigned.items())
 
 
-def globals_read_by_backward() -> dict[str, Callable[[], Any]]:
+def globals_read_by_backward() -> dict[str, Callable[[], object]]:
     """In a Dynamo backend: a getter for each global number that a Function's backward has read."""
     output = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output
     getters = {}
@@ -496,7 +504,7 @@ def traced_methods() -> list[Method]:
     return [method for method in methods if method.is_current]
 
 
-def mark_python_floats(module: Any) -> None:
+def mark_python_floats(module: fx.GraphModule) -> None:
     """In a Dynamo backend: notes which placeholders are Python floats, passed as tensors."""
     for node in module.graph.find_nodes(op="placeholder"):
         argument = node.meta["grapharg"]  # a NumPy array is also passed as a tensor
@@ -504,7 +512,7 @@ def mark_python_floats(module: Any) -> None:
 
 
 @cache
-def fake_tensors() -> Any:
+def fake_tensors() -> "FakeTensorMode":
     """The mode in which tensors have shapes and no values."""
     return import_module("torch._subclasses").FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -514,17 +522,17 @@ def value_read_error() -> type[Exception]:
     return import_module("torch._subclasses.fake_tensor").DataDependentOutputException
 
 
-def real_tensors() -> AbstractContextManager[Any]:
+def real_tensors() -> AbstractContextManager[object]:
     """Steps out of a trace."""
     return import_module("torch.utils._python_dispatch")._disable_current_modes()
 
 
-def functional_graph(function: Callable[..., Any], examples: Sequence[Tensor]) -> Any:
+def functional_graph(function: Callable[..., object], examples: Sequence[Tensor]) -> fx.GraphModule:
     """AOTAutograd's graph of ATen operators for a function of fake tensors."""
     aot = import_module("torch._functorch.aot_autograd")
     modules = []
 
-    def keep(module: Any, _: Any) -> Any:
+    def keep(module: fx.GraphModule, _: object) -> NoReturn:
         modules.append(module)
         raise _Traced
 
@@ -549,7 +557,7 @@ def restoring_autocast() -> Iterator[None]:
             torch.set_autocast_cache_enabled(cached)
 
 
-def operator_name(operator: Any) -> str:
+def operator_name(operator: Callable[..., object]) -> str:
     return getattr(operator, "overloadpacket", operator).__name__
 
 
@@ -557,11 +565,11 @@ def writes_to_arguments(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
-def cast_operator() -> Any:
+def cast_operator() -> "OpOverload":
     return torch.ops.aten._to_copy.default
 
 
-def decomposition(operator: Any) -> Callable[..., Any] | None:
+def decomposition(operator: Callable[..., object] | None) -> Callable[..., Any] | None:
     return import_module("torch._decomp").decomposition_table.get(operator)
 
 
@@ -572,7 +580,9 @@ def _any_requires_grad(*values: object) -> bool:
     return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
-def _each(method: Callable[[Tensor, Tensor], Tensor], targets: Any, sources: Any) -> None:
+def _each(
+    method: Callable[[Tensor, Tensor], Tensor], targets: Iterable[Tensor], sources: Iterable[Tensor]
+) -> None:
     for target, source in zip(targets, sources, strict=True):
         method(target, source)
 
@@ -687,7 +697,11 @@ class BeforeLoading:
     """
 
     def _load_from_state_dict(
-        self: Any, given: Any, prefix: str, metadata: Any, *rest: Any
+        self: Any,
+        given: dict[str, Tensor],
+        prefix: str,
+        metadata: Mapping[str, object],
+        *rest: object,
     ) -> None:
         self._before_loading(given, prefix, "version" in metadata)
         super()._load_from_state_dict(given, prefix, metadata, *rest)  # type: ignore[misc]
@@ -697,7 +711,7 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def buffers_of(module: nn.Module) -> dict[str, Any]:
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
@@ -706,7 +720,7 @@ def buffer_bookkeeping(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def registered(module: nn.Module, name: str) -> Any:
+def registered(module: nn.Module, name: str) -> Tensor | nn.Module | None:
     """A parameter, buffer or child. Raises `KeyError` if there is none."""
     for members in (module._parameters, module._buffers):
         if name in members:
@@ -815,7 +829,7 @@ def untraced() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
-def script(function: Callable[..., Any]) -> Any:
+def script(function: Callable[..., object]) -> Any:
     """Torch 2.16 has dropped this from `torch.jit`, but its older ONNX exporter needs a loop."""
     return import_module("torch.jit._script").script(function)
 
@@ -835,11 +849,11 @@ def is_being_scripted(module: object) -> bool:
     return False
 
 
-def trace(function: Callable[..., Any], example: tuple[Any, ...]) -> Any:
+def trace(function: Callable[..., object], example: tuple[object, ...]) -> Any:
     return import_module("torch.jit._trace").trace(function, example, check_trace=False)
 
 
-def allowing_stock_layers() -> AbstractContextManager[Any]:
+def allowing_stock_layers() -> AbstractContextManager[object]:
     """Lets Dynamo capture `nn.LSTM` and its kin."""
     return import_module("torch._dynamo").config.patch(allow_rnn=True)
 
@@ -862,7 +876,7 @@ def pack_rows(padded: Tensor, lengths: Tensor) -> Tensor:
     return torch._pack_padded_sequence(padded, lengths, False)[0]
 
 
-def optional_tensor_type() -> Any:
+def optional_tensor_type() -> "torch._C.OptionalType":
     return torch._C.OptionalType.ofTensor()
 
 

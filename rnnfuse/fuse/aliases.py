@@ -4,8 +4,6 @@ Fused steps read all their inputs first and write all their outputs last, each i
 That is the loop's result only if no step, and no write after the loop, could tell.
 """
 
-from typing import Any
-
 from torch import Tensor
 
 from rnnfuse.fuse.plan import LoopPlan, Span
@@ -50,7 +48,7 @@ def check_writes(plan: LoopPlan, span: Span, state: State, shared: Sharing, foun
     targets = [target for target in plan.targets(span) if type(target) is not list]
     if not (targets or state.written):
         return
-    used: list[Any] = [*state.tensors, *targets, *found.captured.externals(found.arguments)]
+    used: list[object] = [*state.tensors, *targets, *found.captured.externals(found.arguments)]
     for source in (*plan.sources(span), *span.steps.columns):
         used += source if isinstance(source, (list, tuple)) else [source]
     used += state.not_carried

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from rnnfuse.scan.unfusable import Unfusable
 
 class Fused(NamedTuple):
     stop: int  # the first step that is still to run
-    variables: dict[str, Any]
+    variables: dict[str, object]
 
 
 class _Call(NamedTuple):

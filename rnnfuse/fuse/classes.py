@@ -42,7 +42,7 @@ def _subclass(cls: type) -> _Subclass:
         return _Subclass(None, {})
     of_bases = [_subclass(base) for base in cls.__bases__]
     left = {name: reason for base in of_bases for name, reason in base.left.items()}
-    members: dict[str, Any] = {}
+    members: dict[str, object] = {}
     for name, member in vars(cls).items():
         try:
             if (name == "__call__" or not name.startswith("__")) and (new := fused_member(member)):
@@ -59,7 +59,7 @@ def _subclass(cls: type) -> _Subclass:
 
     as_written: Any = cls.__reduce_ex__
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
         constructor, arguments, *rest = as_written(self, protocol)
         call = [cls if part is type(self) else part for part in (constructor, *arguments)]
         return _new_fused, tuple(call), *rest
@@ -73,7 +73,7 @@ def _subclass(cls: type) -> _Subclass:
     return _Subclass(fused, left)
 
 
-def _calls_super_of_own_type(member: Any) -> bool:
+def _calls_super_of_own_type(member: object) -> bool:
     """`super(type(self), self)` or `super(self.__class__, self)`. `__init__` has already run."""
     if not isinstance(member, FunctionType) or member.__name__ == "__init__":
         return False
@@ -85,7 +85,7 @@ def _calls_super_of_own_type(member: Any) -> bool:
     )
 
 
-def fused_member(member: Any) -> Any:
+def fused_member(member: object) -> Any:
     """For a function, a static method or a class method. `None` if it has no loop."""
     if isinstance(member, (staticmethod, classmethod)):
         function = fused_member(member.__func__)
@@ -93,7 +93,7 @@ def fused_member(member: Any) -> Any:
     return functions.fused(member) if isinstance(member, FunctionType) else None
 
 
-def _new_fused(constructor: Callable[..., nn.Module], *arguments: Any) -> nn.Module:
+def _new_fused(constructor: Callable[..., nn.Module], *arguments: object) -> nn.Module:
     """Pickles name this function: a generated class cannot be imported."""
     module = constructor(*arguments)
     if fused := _subclass(convert.class_as_written(module)).fused:

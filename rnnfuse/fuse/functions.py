@@ -4,7 +4,7 @@ import ast
 import dis
 import functools
 from contextlib import suppress
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 from weakref import WeakSet
 
@@ -15,7 +15,7 @@ from rnnfuse.fuse.source import NoSource, Source, closure_of, expression
 _DEPTH = 3  # of calls from one function to the next
 _SEE_VARIABLES = {"locals", "eval", "exec"}
 
-_fused: WeakSet[Any] = WeakSet()  # the code of the functions that were made here
+_fused: WeakSet[CodeType] = WeakSet()  # the code of the functions that were made here
 
 
 def is_fused(function: FunctionType) -> bool:

@@ -5,12 +5,14 @@ else refers to gets all fused steps as one `Rows`, and is taken apart only if so
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rnnfuse.torch_private import reshaped, write_count
+
+Result = TypeVar("Result")
 
 
 class Rows:
@@ -64,14 +66,16 @@ def items_of(output: Any, steps: int) -> Sequence[Any]:
     return list(map(make, zip(*[items_of(part, steps) for part in output], strict=True)))
 
 
-def expanded(value: Any) -> Any:
+def expanded(value: Any) -> object:
     """Takes the `Rows` in a list apart, in place."""
     if type(value) is list and Rows in map(type, value):
         value[:] = [item for v in value for item in (v.items() if type(v) is Rows else [v])]
     return value
 
 
-def joined(join: Callable[..., Any], items: Any, /, *args: Any, **kwargs: Any) -> Any:
+def joined(
+    join: Callable[..., Result], items: Any, /, *args: Any, **kwargs: Any
+) -> Result | Tensor:
     """`join(items, ...)`, where that may be `torch.stack` or `torch.cat`."""
     dim, *extra = *args, *kwargs.values(), 0
     is_plain = type(dim) is int and len(extra) <= 1 and kwargs.keys() <= {"dim"}

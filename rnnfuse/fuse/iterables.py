@@ -23,7 +23,7 @@ class Steps:
     length: int
     lists: Sequence[tuple[list[Tensor], list[Tensor]]] = ()  # each with a copy from the start
 
-    def take(self, start: int, stop: int | None) -> Iterable[Any]:
+    def take(self, start: int, stop: int | None) -> Iterable[object]:
         """What the iterable itself yields at these steps. Calls never go back in time."""
         raise NotImplementedError
 
@@ -37,7 +37,7 @@ class _Range(Steps):
         self.item, self.columns, self.length = int, [numbers], len(numbers)
         self._numbers = numbers
 
-    def take(self, start: int, stop: int | None) -> Iterable[Any]:
+    def take(self, start: int, stop: int | None) -> Iterable[object]:
         return self._numbers[start:stop]
 
 
@@ -46,7 +46,7 @@ class _Rows(Steps):
         self.item, self.columns, self.length = Tensor, [tensor], tensor.shape[0]
         self._tensor = tensor
 
-    def take(self, start: int, stop: int | None) -> Iterable[Any]:
+    def take(self, start: int, stop: int | None) -> Iterable[object]:
         is_whole = start == 0 and stop is None
         return (self._tensor if is_whole else self._tensor[start:stop]).unbind()
 
@@ -61,7 +61,7 @@ class _Listed(Steps):
         self._iterator: Iterator[Tensor] = reversed(tensors) if backwards else iter(tensors)
         self._taken = 0
 
-    def take(self, start: int, stop: int | None) -> Iterable[Any]:
+    def take(self, start: int, stop: int | None) -> Iterable[object]:
         skipped, end = start - self._taken, None if stop is None else stop - self._taken
         self._taken = stop or 0
         return islice(self._iterator, skipped, end)
@@ -75,7 +75,7 @@ class _Zipped(Steps):
         self._parts, self._strict = parts, strict
         self.lists = [pair for part in parts for pair in part.lists]
 
-    def take(self, start: int, stop: int | None) -> Iterable[Any]:
+    def take(self, start: int, stop: int | None) -> Iterable[object]:
         return zip(*[part.take(start, stop) for part in self._parts], strict=self._strict)
 
 
@@ -85,7 +85,7 @@ class _Enumerated(Steps):
         self.columns = [range(first, first + inner.length), *inner.columns]
         self._inner, self._first, self.lists = inner, first, inner.lists
 
-    def take(self, start: int, stop: int | None) -> Iterable[Any]:
+    def take(self, start: int, stop: int | None) -> Iterable[object]:
         return zip(count(self._first + start), self._inner.take(start, stop))
 
 
@@ -101,11 +101,13 @@ def understood(iterable: Any) -> Steps | None:
     return None
 
 
-def as_written(iterable: Any) -> Any:
+def as_written(iterable: Iterable[object] | Steps) -> Iterable[object]:
     return iterable.take(0, None) if isinstance(iterable, Steps) else iterable
 
 
-def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call(
+    function: Callable[..., Iterable[object]], /, *args: Any, **kwargs: Any
+) -> Iterable[object] | Steps:
     """A call of `zip`, `enumerate`, `reversed` or `unbind` in a loop's header."""
     if function is zip and args and kwargs.keys() <= {"strict"}:
         parts = [steps for steps in map(understood, args) if steps]

@@ -74,8 +74,8 @@ class Run:
         self._loop, self._iterable = loop, iterable
         self._steps = iterables.understood(iterable)
         self.is_done = False
-        self.updates: dict[str, Any] = {}
-        self.steps: Iterable[Any] = ()
+        self.updates: dict[str, object] = {}
+        self.steps: Iterable[object] = ()
         self._position = self._fused = 0
         self._turns = 0  # since steps were last fused
         self._time_loops = _thread.time_loops
@@ -94,7 +94,7 @@ class Run:
         return self
 
     @never_compiled
-    def advance(self, variables: dict[str, Any]) -> None:
+    def advance(self, variables: dict[str, object]) -> None:
         """Runs the next steps fused and sets `updates`, or sets `steps` for Python to run."""
         steps = self._steps
         is_off = selection.current.forced == selection.REFERENCE

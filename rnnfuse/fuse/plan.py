@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from rnnfuse.fuse.iterables import Item, Steps
 from rnnfuse.fuse.scope import Getter, Scope, Unknown, category
 from rnnfuse.scan.unfusable import Unfusable
@@ -22,7 +24,7 @@ class Span(NamedTuple):
 class Formula(NamedTuple):
     """Python arithmetic on the step's number, and on values that the loop leaves alone."""
 
-    function: Callable[..., Any] | None  # `None` for the step's number itself
+    function: Callable[..., object] | None  # `None` for the step's number itself
     lookups: tuple[int, ...]  # its first arguments, as places in `Span.lookups`
     columns: tuple[int, ...]  # its other arguments, as places in `Steps.columns`
 
@@ -79,7 +81,7 @@ class LoopPlan:
     tests: list[tuple[Formula, object]] = field(default_factory=list)
 
     refusal: Unfusable | None = None
-    step: Callable[..., Any] | None = None
+    step: Callable[..., tuple[tuple[Tensor, ...], object]] | None = None
     carried: tuple[str, ...] = ()  # the variables that go from step to step
     invariant: tuple[str, ...] = ()  # those that the step only reads
     temporary: frozenset[str] = frozenset()  # those that each step assigns afresh
@@ -93,7 +95,7 @@ class LoopPlan:
     indexes_layers: bool = False
     uses_number: bool = False
 
-    def sources(self, span: Span) -> list[Any]:
+    def sources(self, span: Span) -> list[Tensor | Sequence[object]]:
         """The tensors and lists that inputs are read from by index."""
         return [span.lookups[source.base] for source in self.inputs if type(source) is Indexed]
 
@@ -101,7 +103,7 @@ class LoopPlan:
         """The list or the tensor that each output goes to."""
         return [span.lookups[output.base] for output in self.outputs]
 
-    def roots(self, scope: Scope) -> list[Any]:
+    def roots(self, scope: Scope) -> list[object]:
         """The values from which the step reaches all else."""
         variables = [scope.variables.get(name) for name in (*self.invariant, *self.carried)]
         return variables + [scope.globals.get(name) for name in self.global_names]
@@ -121,7 +123,7 @@ class LoopPlan:
         return span
 
 
-def _count_alike(values: Iterable[Any], outcome: object) -> int:
+def _count_alike(values: Iterable[object], outcome: object) -> int:
     """How many leading values have this truth. It is at least 1."""
     count = 0
     try:

@@ -32,17 +32,19 @@ class Unknown:
 class Scope:
     """The variables of a running function, at the start of a step."""
 
-    def __init__(self, variables: Mapping[str, Any], source_globals: Mapping[str, Any]) -> None:
+    def __init__(
+        self, variables: Mapping[str, object], source_globals: Mapping[str, object]
+    ) -> None:
         self.variables, self.globals = variables, source_globals
         self.looked_into: list[object] = []  # the containers whose length or items were read
 
-    def value(self, getter: Getter) -> Any:
+    def value(self, getter: Getter) -> object:
         try:
             return getter(self)
         except Exception:  # the loop will raise it, if it gets there
             return Unknown
 
-    def item(self, container: Any, key: Any) -> Any:
+    def item(self, container: Any, key: object) -> object:
         if type(container) not in (*_CONTAINERS, nn.ParameterList) or type(key) not in (int, str):
             raise LookupError
         self.looked_into.append(container)
@@ -104,13 +106,13 @@ def category(value: Any) -> object:
     return FunctionType if is_pure and value is not len else Unknown
 
 
-def _known(value: Any) -> Any:
+def _known(value: object) -> object:
     if value is Unknown:
         raise LookupError
     return value
 
 
-def _global(scope: Scope, name: str) -> Any:
+def _global(scope: Scope, name: str) -> object:
     return scope.globals[name] if name in scope.globals else getattr(builtins, name)
 
 
@@ -119,7 +121,7 @@ def _mangled(name: str, class_name: str | None) -> str:
     return f"_{class_name.lstrip('_')}{name}" if class_name and is_private else name
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: object, name: str) -> object:
     owner_type = type(owner)
     if isinstance(owner, Tensor) and name in _TENSOR_ATTRIBUTES:
         return getattr(owner, name)

@@ -119,7 +119,7 @@ def _positions(formula: Formula, span: Span, size: int) -> Sequence[int]:
     return even if list(even) == values else values
 
 
-def _steps_of(sequence: Any, axis: int, positions: Sequence[int]) -> Tensor:
+def _steps_of(sequence: Tensor | Sequence[object], axis: int, positions: Sequence[int]) -> Tensor:
     if not isinstance(sequence, Tensor):
         return _stacked([sequence[position] for position in positions])
     if not isinstance(positions, range):

@@ -3,9 +3,9 @@
 A wrong guess gives no wrong result: Dynamo then finds a change that nothing carries, and refuses.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,16 +18,16 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Change(NamedTuple):
-    holder: Any
-    key: Any
-    old: Any
-    new: Any
+    holder: object
+    key: Hashable
+    old: object
+    new: object
 
 
 class Snapshot:
     """Some variables before a step, and what can be reached from the `roots`."""
 
-    def __init__(self, variables: dict[str, Any], roots: Iterable[Any]) -> None:
+    def __init__(self, variables: dict[str, object], roots: Iterable[object]) -> None:
         self.variables = variables
         self._held = [(holder, dict(_members(holder))) for holder in _holders(roots)]
         self.modules = [holder for holder, _ in self._held if isinstance(holder, nn.Module)]
@@ -51,7 +51,7 @@ class Snapshot:
                     yield Change(holder, key, old, new)
 
 
-def tensors_in(values: Iterable[Any], depth: int = 4) -> Iterator[Tensor]:
+def tensors_in(values: Iterable[object], depth: int = 4) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -64,7 +64,7 @@ def _version(tensor: Tensor) -> int | None:
     return torch_private.write_count(tensor) if is_counted else None
 
 
-def _members(holder: Any) -> Mapping[Any, Any]:
+def _members(holder: object) -> Mapping[Hashable, object]:
     if type(holder) is dict:
         return holder
     if type(holder) is list:
@@ -73,9 +73,9 @@ def _members(holder: Any) -> Mapping[Any, Any]:
     return {name: attributes[name] for name in attributes if name not in _OF_EVERY_MODULE}
 
 
-def _holders(roots: Iterable[Any]) -> list[Any]:
+def _holders(roots: Iterable[object]) -> list[object]:
     """The lists, dictionaries and objects that can be reached, the nearest first."""
-    found: dict[int, Any] = {}
+    found: dict[int, object] = {}
     waiting = list(roots)
     for value in waiting:
         if id(value) in found or len(found) >= _MOST_HOLDERS:
@@ -93,7 +93,7 @@ def _holders(roots: Iterable[Any]) -> list[Any]:
     return list(found.values())
 
 
-def _is_holder(value: Any) -> bool:
+def _is_holder(value: object) -> bool:
     if isinstance(value, (list, dict)):
         return type(value) in (list, dict) and 0 < len(value) <= _MOST_ITEMS
     is_plain = not isinstance(value, (Tensor, type, ModuleType, FunctionType))

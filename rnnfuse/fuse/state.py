@@ -14,10 +14,12 @@ from rnnfuse.fuse.traced import (
     Accumulated,
     AssignedSlot,
     Carrier,
+    Layout,
     Nested,
     Overwritten,
     Rebound,
     Same,
+    TensorLayout,
 )
 from rnnfuse.layer.tensors import is_plain
 from rnnfuse.scan.unfusable import Unfusable
@@ -39,7 +41,7 @@ class State:
         """`left_out` are the numbers of the slots whose values no step needs from the last."""
         self._plan, self._before = plan, before
         self.tensors: list[Tensor] = []
-        self.tensor_layouts: list[type] = []
+        self.tensor_layouts: list[TensorLayout] = []
         self.owners: list[str | int] = []  # of each tensor: a variable's name, or a slot's number
         self.has_lists = False  # or dictionaries, which each step makes anew
         variables = []
@@ -47,7 +49,7 @@ class State:
             old = before.variables[name] if before else Unknown
             variables.append(self._layout(name, scope.variables.get(name, Unknown), old))
         slots = []
-        self.in_slots: list[Any] = []
+        self.in_slots: list[object] = []
         self.not_carried: list[Tensor] = []  # the tensors of the slots that are left out
         for number, change in enumerate(before.changes() if before else ()):
             if number in left_out:
@@ -64,7 +66,7 @@ class State:
             tuple(variables), tuple(slots), (*containers.values(),), (*self.tensor_layouts,)
         )
 
-    def _layout(self, owner: str | int, value: Any, old: Any) -> Any:
+    def _layout(self, owner: str | int, value: Any, old: Any) -> Layout:
         if isinstance(value, Tensor):
             if not is_plain(value):
                 problem = "the loop's state is sparse, or of a tensor subclass"
@@ -91,7 +93,7 @@ class State:
         parts = [self._layout(owner, value[key], old[key] if is_alike else Unknown) for key in keys]
         return Nested(container, tuple(keys) if container is dict else (), tuple(parts))
 
-    def _tensor_layout(self, owner: str | int, tensor: Tensor, old: Any) -> type:
+    def _tensor_layout(self, owner: str | int, tensor: Tensor, old: object) -> TensorLayout:
         is_augmented = owner in self._plan.augmented
         if self._before is None or not (isinstance(old, Tensor) and is_plain(old)):
             if is_augmented:
@@ -123,7 +125,7 @@ class State:
             for module in (self._before.modules if self._before else ())
         )
 
-    def store(self, final: Sequence[Tensor]) -> dict[str, Any]:
+    def store(self, final: Sequence[Tensor]) -> dict[str, object]:
         """Puts the last state into the slots, and returns the values of the variables."""
         tensors = list(final)
         for k in self.written:

@@ -1,14 +1,16 @@
 """What a translated step calls. Dynamo traces it, and the step never runs on real tensors."""
 
 import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from rnnfuse.scan.capture import dynamo
 from rnnfuse.torch_private import constant_result, sets_tensor_attribute
+
+Value = TypeVar("Value")
 
 MOST_INNER_STEPS = 32  # of the loops inside a step, which Dynamo unrolls
 
@@ -35,15 +37,20 @@ class Overwritten:
 class Same(NamedTuple):
     """Any value that steps leave as it is."""
 
-    value: Any
+    value: object
 
 
 class Nested(NamedTuple):
     """A tuple, a list or a dictionary."""
 
     container: type
-    keys: tuple[Any, ...]  # of a dictionary
-    parts: tuple[Any, ...]
+    keys: tuple[Hashable, ...]  # of a dictionary
+    parts: tuple["Layout", ...]
+
+
+TensorLayout: TypeAlias = type[Rebound] | type[Accumulated] | type[Overwritten]
+Layout: TypeAlias = TensorLayout | Same | Nested
+Container: TypeAlias = list[object] | dict[Hashable, object]
 
 
 class AssignedSlot(NamedTuple):
@@ -51,14 +58,14 @@ class AssignedSlot(NamedTuple):
 
     holder: Any
     key: Any
-    layout: Any  # `None` if the slot need not be carried
+    layout: Layout | None  # `None` if the slot need not be carried
 
-    def get(self) -> Any:
+    def get(self) -> object:
         return (
             self.holder[self.key] if is_container(self.holder) else getattr(self.holder, self.key)
         )
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if is_container(self.holder):
             self.holder[self.key] = value
         else:
@@ -68,18 +75,18 @@ class AssignedSlot(NamedTuple):
 class Carrier(NamedTuple):
     """Where the tensors of `scan`'s state belong, in order."""
 
-    variables: tuple[Any, ...]  # their layouts
+    variables: tuple[Layout, ...]
     slots: tuple[AssignedSlot, ...]
-    containers: tuple[Any, ...]  # those that hold slots
-    tensor_layouts: tuple[type, ...]
+    containers: tuple[Container, ...]  # those that hold slots
+    tensor_layouts: tuple[TensorLayout, ...]
 
 
 class Entered(NamedTuple):
-    variables: list[Any]
+    variables: list[object]
     tensors: list[Tensor]
-    given: list[Any]  # the values of the variables, and then of the carried slots
-    slots: list[Any]  # as they were outside the step
-    containers: list[Any]  # copies, likewise
+    given: list[object]  # the values of the variables, and then of the carried slots
+    slots: list[object]  # as they were outside the step
+    containers: list[Container]  # copies, likewise
 
 
 class _ThreadState(threading.local):
@@ -90,11 +97,11 @@ class _ThreadState(threading.local):
 capture = _ThreadState()
 
 
-def is_container(holder: Any) -> bool:
+def is_container(holder: object) -> bool:
     return isinstance(holder, (dict, list))
 
 
-def filled(layout: Any, tensors: Iterator[Tensor]) -> Any:
+def filled(layout: Layout, tensors: Iterator[Tensor]) -> object:
     """The value that has this layout and these tensors."""
     if isinstance(layout, Same):
         return layout.value
@@ -127,11 +134,11 @@ def enter(carrier: Carrier, state: tuple[Tensor, ...]) -> Entered:
 
 
 def leave(
-    carrier: Carrier, entered: Entered, variables: tuple[Any, ...], outputs: list[list[Any]]
-) -> tuple[tuple[Tensor, ...], Any]:
+    carrier: Carrier, entered: Entered, variables: tuple[object, ...], outputs: list[list[object]]
+) -> tuple[tuple[Tensor, ...], object]:
     """The step's result. Every slot is put back, so that the step changes nothing outside it."""
     slots = [slot for slot in carrier.slots if slot.layout is not None]
-    layouts = [*carrier.variables, *[slot.layout for slot in slots]]
+    layouts: list[Any] = [*carrier.variables, *[slot.layout for slot in slots]]
     values = [*variables, *[slot.get() for slot in slots]]
     for slot, value in zip(carrier.slots, entered.slots, strict=True):
         slot.set(value)
@@ -159,12 +166,12 @@ def leave(
     return tuple(entered.tensors), None
 
 
-def _flattest(items: list[Any]) -> Any:
+def _flattest(items: list[object]) -> Tensor | tuple[object, ...]:
     """`scan` is quickest with a flat tuple of outputs."""
     return items[0] if len(items) == 1 and isinstance(items[0], Tensor) else tuple(items)
 
 
-def _collect(layout: Any, value: Any, tensors: list[Tensor]) -> bool:
+def _collect(layout: Layout, value: Any, tensors: list[Tensor]) -> bool:
     """Adds the value's tensors. Returns whether it has this layout."""
     if isinstance(layout, Same):
         return _is_same(layout.value, value)
@@ -182,7 +189,7 @@ def _collect(layout: Any, value: Any, tensors: list[Tensor]) -> bool:
 
 
 def _are_accumulated(
-    layouts: tuple[type, ...], following: list[Tensor], given: list[Tensor]
+    layouts: tuple[TensorLayout, ...], following: list[Tensor], given: list[Tensor]
 ) -> bool:
     triples = zip(layouts, following, given, strict=True)
     return all(
@@ -190,7 +197,7 @@ def _are_accumulated(
     )
 
 
-def _is_same(one: Any, other: Any) -> bool:
+def _is_same(one: object, other: object) -> bool:
     if isinstance(one, (bool, int, float, str)):
         return type(one) is type(other) and one == other
     if isinstance(one, tuple):
@@ -207,13 +214,13 @@ def _are_same(one: Any, other: Any) -> bool:
     return all(_is_same(*pair) for pair in zip(one, other, strict=True))
 
 
-def _is_tensors(value: Any) -> bool:
+def _is_tensors(value: object) -> bool:
     if isinstance(value, tuple):
         return all(_is_tensors(part) for part in value)
     return value is None or isinstance(value, Tensor)
 
 
-def operand(number: Tensor, other: Any) -> Tensor:
+def operand(number: Tensor, other: object) -> Tensor:
     """A Python number, given as a 0-d tensor, in the type that makes it act on `other` alike."""
     if not isinstance(other, Tensor):
         _refuse("the loop needs the step's number as a Python number")
@@ -228,7 +235,7 @@ def operand(number: Tensor, other: Any) -> Tensor:
     return number
 
 
-def copied(value: Any) -> Any:
+def copied(value: Value) -> Value | Tensor:
     if not isinstance(value, Tensor):
         _refuse("the loop writes a Python value into a tensor")
         return value
