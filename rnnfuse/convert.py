@@ -5,7 +5,7 @@ its parameters, hooks, ties and mode stay as they are.
 import inspect
 import warnings
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -184,14 +184,14 @@ def _fused_class(cls: type) -> type:
     if cls in _FUSED:
         return _FUSED[cls]
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
         return _new_fused, (cls,), self.__getstate__()
 
     members = {"_unfused_class": cls, "__reduce_ex__": reduce, "__module__": cls.__module__}
     return type(cls.__name__, (cls, _FUSED[_stock_base(cls)]), members)
 
 
-def _new_fused(cls: type) -> Any:
+def _new_fused(cls: type) -> object:
     """Pickles name this function: a generated class cannot be imported."""
     return object.__new__(_fused_class(cls))
 

@@ -5,7 +5,7 @@ layer 0 reversed, layer 1, and so on. Shapes and keywords are those of the modul
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from torch import Tensor
 
@@ -14,6 +14,9 @@ from rnnfuse.layer.options import STEP, CallOptions, as_results
 from rnnfuse.reference import GRUWeights, LSTMWeights, LSWMWeights
 from rnnfuse.runtime import checks, dispatch
 from rnnfuse.runtime.inputs import Lengths, Sequences
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 __all__ = [
     "GRUWeights",
@@ -28,8 +31,23 @@ __all__ = [
 ]
 
 
+class _Options(TypedDict, total=False):
+    bidirectional: bool
+    batch_first: bool
+    training: bool
+    dropout: float
+    recurrent_dropout: float
+    lengths: Lengths | None
+    resets: Tensor | None
+    return_states: bool
+    recompute: bool
+
+
 def lstm(
-    input: Sequences, hx: Sequence[Tensor] | None, weights: Sequence[LSTMWeights], **options: Any
+    input: Sequences,
+    hx: Sequence[Tensor] | None,
+    weights: Sequence[LSTMWeights],
+    **options: "Unpack[_Options]",
 ) -> tuple[Any, ...]:
     """Returns `(output, (h, c))`. `weight_hr` turns on the projection, the gains LayerNorm.
 
@@ -46,7 +64,7 @@ def gru(
     weights: Sequence[GRUWeights],
     *,
     reset_after: bool = True,
-    **options: Any,
+    **options: "Unpack[_Options]",
 ) -> tuple[Any, ...]:
     """Returns `(output, h)`. Options are those of `lstm`."""
     cell = gru_variant(reset_after)
@@ -60,7 +78,7 @@ def lswm(
     weights: Sequence[LSWMWeights],
     *,
     normalise: bool = False,
-    **options: Any,
+    **options: "Unpack[_Options]",
 ) -> tuple[Any, ...]:
     """Returns `(output, (h, c, q, k, v))`. Options are those of `lstm`, and `normalise=True`, which
     a new `LSWMLayer` has between its layers.
@@ -70,7 +88,9 @@ def lswm(
     )
 
 
-def lstm_cell(input: Tensor, hx: Sequence[Tensor] | None, weights: LSTMWeights) -> tuple[Any, ...]:
+def lstm_cell(
+    input: Tensor, hx: Sequence[Tensor] | None, weights: LSTMWeights
+) -> tuple[Tensor, ...]:
     """One step. Returns `(h, c)`."""
     named = _named(LSTMWeights, [weights])
     cell = _lstm_cell_for(named)
@@ -86,7 +106,9 @@ def gru_cell(
     return dispatch.run(cell, STEP, input, None if hx is None else (hx,), parameters)[0]
 
 
-def lswm_cell(input: Tensor, hx: Sequence[Tensor] | None, weights: LSWMWeights) -> tuple[Any, ...]:
+def lswm_cell(
+    input: Tensor, hx: Sequence[Tensor] | None, weights: LSWMWeights
+) -> tuple[Tensor, ...]:
     """One step. Returns `(h, c, q, k, v)`."""
     cell = CELLS["lswm"]
     return dispatch.run(cell, STEP, input, hx, cell.flatten(_named(LSWMWeights, [weights])))
@@ -120,7 +142,7 @@ def _layers(
     cell: Cell,
     input: Sequences,
     state: Sequence[Tensor] | None,
-    weights: Sequence[Any],
+    weights: Sequence[LSTMWeights | GRUWeights | LSWMWeights],
     normalise: bool = False,
     /,
     *,

@@ -38,8 +38,9 @@ from rnnfuse.torch_private import (
 # `inference_mode` skips autograd's keys and comes to the last one. A kernel at a device's own key
 # would keep exporters from decomposing the operator.
 _KEYS = ("AutogradCPU", "AutogradCUDA", "BackendSelect")
+_Returned = Tensor | tuple[Tensor, ...]  # by an operator
 # By operator, and by whether `h` is narrower than the other states.
-_CELLS: dict[Any, Cell] = {
+_CELLS: dict[tuple[str | None, bool], Cell] = {
     (cell.stock, cell.projected): cell for cell in CELLS.values() if cell.stock
 }
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -101,9 +102,9 @@ class _Overload(NamedTuple):
     """How to serve one of an operator's signatures: dense input, packed input, or a cell's step."""
 
     read: Callable[..., Call]  # from a cell and the operator's arguments
-    run: Callable[[Call, bool], Any]  # returns what the operator does
+    run: Callable[[Call, bool], _Returned]
 
-    def on_kernels(self, cell: Cell, *args: Any) -> Any:
+    def on_kernels(self, cell: Cell, *args: object) -> _Returned:
         """Runs the call without asking whether cuDNN is faster. Autotuning times this."""
         return self.run(self.read(cell, *args), True)
 
@@ -112,7 +113,7 @@ class _Override(NamedTuple):
     """One ATen operator that `enable` replaces."""
 
     operator: Any
-    original: Callable[..., Any]  # PyTorch's own implementation
+    original: Callable[..., _Returned]  # PyTorch's own implementation
     cell: Cell
     overload: _Overload
 
@@ -145,13 +146,15 @@ def _register(library: torch.library.Library, override: _Override) -> None:
         library.impl(override.operator, on_any_device, backend_select, with_keyset=True)
 
 
-def _on_any_device(override: _Override, keys: torch.DispatchKeySet, x: Tensor, *args: Any) -> Any:
+def _on_any_device(
+    override: _Override, keys: torch.DispatchKeySet, x: Tensor, *args: object
+) -> _Returned:
     if x.is_cpu or x.is_cuda:
         return _call(override, x, *args)
     return torch_private.past_backend_select(override.operator, keys, x, *args)
 
 
-def _call(override: _Override, x: Tensor, *args: Any) -> Any:
+def _call(override: _Override, x: Tensor, *args: object) -> _Returned:
     """What the dispatcher calls in place of PyTorch's implementation."""
     operator, original, cell, overload = override
     if not is_plain_mode():
@@ -250,7 +253,7 @@ def _run_under_autocast(call: Call, x: Tensor, skip_cudnn: bool) -> CallResults:
     return results
 
 
-def _run_step(call: Call, skip_cudnn: bool) -> Any:
+def _run_step(call: Call, skip_cudnn: bool) -> _Returned:
     x: Any = call.input
     narrow = autocast_dtype(x) if is_any_autocast_enabled() else None
     _check_dtypes(call, allowed=(x.dtype,) if narrow is None else (narrow, torch.float32))

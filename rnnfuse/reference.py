@@ -166,7 +166,7 @@ def scan(
     step: Step,
     x: Tensor,
     state: State,
-    weights: Any,
+    weights: object,
     *,
     reverse: bool = False,
     keep: Tensor | None = None,

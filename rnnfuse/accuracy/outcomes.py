@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from rnnfuse.layer import Gradients, Layer, Results, loop
 from rnnfuse.torch_private import tree_map_only
 
 Named = dict[str, Tensor]
+Tree = TypeVar("Tree")
 
 
 def name_all(layer: Layer, results: Results, gradients: Gradients | None) -> Named:
@@ -27,11 +28,11 @@ def name_all(layer: Layer, results: Results, gradients: Gradients | None) -> Nam
     return {name: value.detach() for name, value in named.items() if value is not None}
 
 
-def map_floats(convert: Callable[[Tensor], Tensor], tree: Any) -> Any:
+def map_floats(convert: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
     return tree_map_only(Tensor, lambda t: convert(t) if t.is_floating_point() else t, tree)
 
 
-def moved(layer: Layer, grads: Results | None, device: torch.device | str) -> tuple[Layer, Any]:
+def moved(layer: Layer, grads: Tree, device: torch.device | str) -> tuple[Layer, Tree]:
     sizes = layer.batch.batch_sizes  # stay on the CPU
     return tree_map_only(Tensor, lambda t: t if t is sizes else t.to(device), (layer, grads))
 
@@ -69,11 +70,11 @@ class _Tf32Products(TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., Tensor],
         types: object,
         args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
-    ) -> Any:
+    ) -> object:
         if func is not torch.nn.functional.linear:
             return func(*args, **(kwargs or {}))
         x, weight = (value + (_to_tf32(value.detach()) - value.detach()) for value in args[:2])

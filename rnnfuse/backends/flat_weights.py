@@ -6,7 +6,6 @@ one by one and warn, at every call. Here one launch gathers them.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,7 +15,7 @@ from rnnfuse.backends.gpu.hardware import has_driver, is_capturing, stream_of
 from rnnfuse.torch_private import cudnn_flatten
 
 # Buffers that await a backward pass. A decoder that calls its layer at every step shares one.
-_in_use: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
+_in_use: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
 
 def _allowing_a_new_handle(device: torch.device) -> AbstractContextManager[None]:
@@ -33,7 +32,7 @@ def _allowing_a_new_handle(device: torch.device) -> AbstractContextManager[None]
 class Layout:
     """Asks cuDNN once where each weight goes. `settings` are the rest of that operator's."""
 
-    def __init__(self, weights: Sequence[Tensor], *settings: Any) -> None:
+    def __init__(self, weights: Sequence[Tensor], *settings: int) -> None:
         placed = [weight.new_empty(weight.shape) for weight in weights]
         with _allowing_a_new_handle(weights[0].device):
             self._elements = cudnn_flatten(placed, *settings).numel()

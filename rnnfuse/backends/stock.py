@@ -31,11 +31,11 @@ from rnnfuse.torch_private import (
 Tensors = list[Tensor]
 
 # PyTorch's own implementation of each operator that `rnnfuse.enable` has taken over.
-originals: dict[Any, Callable[..., Any]] = {}
+originals: dict[object, Callable[..., Any]] = {}
 _MOST_STEPS, _MOST_ELEMENTS = 65_535, 2**31 - 1  # cuDNN's
 
 
-def _operator(name: str, overload: str) -> Any:
+def _operator(name: str, overload: str) -> Callable[..., Any]:
     """Under `enable`, ours would only send the call back here. A tracer must see the public one."""
     taken_over = originals and is_plain_mode()
     own = taken_over and originals.get(getattr(getattr(torch.ops.aten, name), overload))
@@ -121,7 +121,7 @@ class Stack:
         self._widths = cell.state_widths(spec.hidden, spec.output_width)
         self._dtype = compute_dtype(spec.dtype, spec.parameter_dtype)
         self._has_cudnn = has_cudnn_rnn(spec.device, self._dtype)
-        self._for_cudnn: tuple[Layout, int, tuple[Any, ...]] | None = None
+        self._for_cudnn: tuple[Layout, int, tuple[int, ...]] | None = None
 
     def run(
         self,
@@ -146,7 +146,8 @@ class Stack:
             casts = weights[0].dtype != x.dtype
             if casts or not layout.holds(weights):
                 h, c = state[0], state[1] if len(state) > 1 else None
-                rest: Any = 0.0, requires_grad, both, [] if sizes is None else sizes.tolist(), None
+                rest: tuple[float, bool, bool, list[int], None]
+                rest = 0.0, requires_grad, both, [] if sizes is None else sizes.tolist(), None
                 # Given no buffer, autocast casts the weights into one, as it does for `torch.nn`.
                 with torch.autocast(x.device.type, x.dtype) if casts else without_autocast():
                     flat = None if casts else layout.gather(weights, requires_grad)
@@ -167,7 +168,7 @@ class Stack:
                 bidirectional=both,
             )
 
-    def _cudnn(self, weights: Tensors) -> tuple[Layout, int, tuple[Any, ...]]:
+    def _cudnn(self, weights: Tensors) -> tuple[Layout, int, tuple[int, ...]]:
         if self._for_cudnn is None:
             spec, each = self._spec, len(weights) // self._leading[0]
             mode = cudnn_modes.get_cudnn_mode(str(spec.cell.stock).upper())
@@ -201,7 +202,7 @@ def run(
     cell: Cell,
     options: CallOptions,
     widths: list[int],
-    input: Any,
+    input: Tensor | PackedSequence,
     state: Sequence[Tensor] | None,
     parameters: Parameters,
 ) -> tuple[Tensor, ...]:

@@ -31,7 +31,7 @@ class Job:
         w, dtype = workload, workload.activations
         torch.manual_seed(0)
         x = torch.randn(w.steps, w.batch, w.input_size).to(device, dtype)
-        self.keywords: dict[str, Any] = {}
+        self.keywords: dict[str, Tensor | bool] = {}
         self.arguments: tuple[Any, ...] = (x,)
         self.lengths = torch.full((w.batch,), w.steps)
         if {"packed", "lengths"} & set(w.options):  # evenly spread from a tenth to all
@@ -62,7 +62,7 @@ class Job:
         shape = (*self.input.shape[:-1], w.directions * w.hidden)
         self.grad_output = torch.randn(shape).to(device, dtype)
 
-    def call(self, module: nn.Module, forward: Callable[..., Any] | None = None) -> Call:
+    def call(self, module: nn.Module, forward: Callable[..., object] | None = None) -> Call:
         """One inference, or one forward and backward pass that leaves no gradient behind."""
         run, arguments, keywords = forward or module, self.arguments, self.keywords
         if not self.workload.training:

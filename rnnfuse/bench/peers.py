@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -110,7 +111,7 @@ def eager_graph(job: Job) -> Call:
     return replay
 
 
-def _exported(job: Job, runtime: str) -> tuple[bytes, dict[str, Any]]:
+def _exported(job: Job, runtime: str) -> tuple[bytes, dict[str, np.ndarray]]:
     """The stock layer as an ONNX model of fixed shapes, one node a layer, and its inputs."""
     w = job.workload
     if w.training or job.device.type != "cpu" or w.activations != torch.float32:
@@ -156,7 +157,7 @@ def onnx_runtime_int8(job: Job) -> Call:
         logging.disable(logging.NOTSET)
 
 
-def _session(model: bytes, feeds: dict[str, Any]) -> Call:
+def _session(model: bytes, feeds: dict[str, np.ndarray]) -> Call:
     runtime = import_module("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3

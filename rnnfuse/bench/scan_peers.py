@@ -2,10 +2,11 @@
 
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +14,30 @@ from torch import Tensor, nn
 from rnnfuse import torch_private
 from rnnfuse.bench.job import Call
 from rnnfuse.bench.peers import Absent
+from rnnfuse.bench.steps import Nest
 from rnnfuse.scan.capture.aten import trace_alone
 from rnnfuse.scan.graph import Node, Varies, ancestry, substitute
 from rnnfuse.scan.unfusable import Unfusable
 from rnnfuse.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 
+class _Array(Protocol):
+    """One of JAX's, which need not be installed."""
+
+    shape: tuple[int, ...]
+
+    def __add__(self, other: object) -> "_Array": ...
+
+    def __mul__(self, other: object) -> "_Array": ...
+
+
+_Arrays = list[_Array]
+
+
 class ScanJob(NamedTuple):
     step: nn.Module
-    init: Any
-    xs: Any
+    init: Nest
+    xs: Nest
     seed: Tensor | None  # the outputs' gradient, in training
 
     def call(self, outputs: Callable[[], Tensor], module: nn.Module | None = None) -> Call:
@@ -67,7 +82,8 @@ def torchscript(job: ScanJob) -> Call:
 def compiled_scan(job: ScanJob) -> Call:
     scan = torch_private.scan_function()
 
-    def step(state: Any, x: Any) -> Any:  # it takes no result that is also another
+    def step(state: Nest, x: Nest) -> tuple[Nest, Tensor]:
+        # It takes no result that is also another.
         state, y = job.step(state, x)
         return tree_map_only(Tensor, torch.clone, state), y.clone()
 
@@ -103,8 +119,8 @@ def jax_scan(job: ScanJob) -> Call:
         raise Absent(f"cannot be given this step: {error}") from None
     table = _jax_operators(jax)
 
-    def outputs(parameters: Any, buffers: Any, init: Any, xs: Any) -> Any:
-        def step(state: Any, x: Any) -> Any:
+    def outputs(parameters: _Arrays, buffers: _Arrays, init: _Arrays, xs: _Arrays) -> _Array:
+        def step(state: _Arrays, x: _Arrays) -> tuple[_Arrays, _Array]:
             given = *parameters, *buffers, *state, *x
             known = dict(zip(sources, given, strict=True))
             for node in ancestry(results, known):
@@ -116,7 +132,7 @@ def jax_scan(job: ScanJob) -> Call:
         return jax.lax.scan(step, init, xs)[1]
 
     @jax.jit
-    def run(parameters: Any, seed: Any, *others: Any) -> Any:
+    def run(parameters: _Arrays, seed: _Array | None, *others: _Arrays) -> _Arrays:
         if seed is None:
             return [outputs(parameters, *others)]
         ys, pull_back = jax.vjp(lambda given: outputs(given, *others), parameters)
@@ -127,13 +143,15 @@ def jax_scan(job: ScanJob) -> Call:
     return lambda: jax.block_until_ready(run(*arrays))
 
 
-def _jax_operators(jax: Any) -> dict[str, Callable[..., Any]]:
+def _jax_operators(jax: ModuleType) -> dict[str, Callable[..., Any]]:
     numpy = jax.numpy
 
-    def split(x: Any, size: int, dim: int = 0) -> Any:
+    def split(x: _Array, size: int, dim: int = 0) -> _Arrays:
         return numpy.split(x, x.shape[dim] // size, dim)
 
-    def layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    def layer_norm(
+        x: _Array, shape: Sequence[int], weight: _Array | None, bias: _Array | None, eps: float
+    ) -> _Arrays:
         x = jax.nn.standardize(x, epsilon=eps)
         return [x if weight is None else x * weight + bias]
 

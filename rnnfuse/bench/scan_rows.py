@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from rnnfuse.bench.steps import STEPS
 from rnnfuse.bench.timing import interleaved
 from rnnfuse.bench.workloads import Workload
 from rnnfuse.torch_private import tree_map_only
+
+_Tree = TypeVar("_Tree")
 
 _LAYERS = {"lstm": rnnfuse.LSTM, "gru": rnnfuse.GRU, "lswm": rnnfuse.LSWMLayer}
 _CHECKED_STEPS = 8  # over many more, one flipped spike would decide the verdict
@@ -73,7 +75,7 @@ def _outcomes(job: ScanJob, step: torch.nn.Module) -> dict[str, Tensor]:
     return {f"result {k}": result.detach() for k, result in enumerate(results)}
 
 
-def _cast(nest: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def _cast(nest: _Tree, device: torch.device, dtype: torch.dtype) -> _Tree:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device, dtype), nest)
 
 

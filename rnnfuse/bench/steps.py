@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn, sigmoid, tanh
+from torch.autograd.function import FunctionCtx
 from torch.nn.functional import layer_norm, logsigmoid, relu, softsign
 
 Pair = tuple[Tensor, Tensor]
+Nest = Tensor | tuple["Nest", ...]
 
 
 class Step(nn.Module):
@@ -20,12 +22,12 @@ class Step(nn.Module):
         self.width = width
 
     @torch.jit.unused
-    def initial(self, batch: int) -> Any:
+    def initial(self, batch: int) -> Nest:
         state = tuple(torch.zeros(batch, self.width) for _ in range(self.parts))
         return state if self.parts > 1 else state[0]
 
     @torch.jit.unused
-    def inputs(self, steps: int, batch: int) -> Any:
+    def inputs(self, steps: int, batch: int) -> Nest:
         return torch.randn(steps, batch, self.width)
 
 
@@ -73,7 +75,7 @@ class Lswm(Step):
         nn.init.constant_(self.f.bias, 3)
 
     @torch.jit.unused
-    def initial(self, batch: int) -> Any:
+    def initial(self, batch: int) -> Nest:
         return tuple(torch.full((batch, self.width), value) for value in (0.0, 0.0, 1.0, 1.0, 1.0))
 
     def forward(self, state: Five, x: Tensor) -> tuple[Five, Tensor]:
@@ -169,7 +171,7 @@ class EaLstm(Step):
         self.register_buffer("static", torch.empty(0))
 
     @torch.jit.unused
-    def initial(self, batch: int) -> Any:
+    def initial(self, batch: int) -> Nest:
         self.static = torch.randn(batch, 8)
         return super().initial(batch)
 
@@ -190,7 +192,7 @@ class Cfc(Step):
         self.g, self.h, self.slope, self.shift = (nn.Linear(width, width) for _ in range(4))
 
     @torch.jit.unused
-    def inputs(self, steps: int, batch: int) -> Any:
+    def inputs(self, steps: int, batch: int) -> Nest:
         return super().inputs(steps, batch), torch.rand(steps, batch, 1)
 
     def forward(self, h: Tensor, given: Pair) -> Pair:
@@ -216,7 +218,7 @@ class Brits(Step):
         self.register_buffer("eye", torch.eye(features))
 
     @torch.jit.unused
-    def inputs(self, steps: int, batch: int) -> Any:
+    def inputs(self, steps: int, batch: int) -> Nest:
         shape = steps, batch, self.features
         return torch.randn(shape), (torch.rand(shape) < 0.7).float(), torch.rand(shape)
 
@@ -236,7 +238,7 @@ class _Spike(torch.autograd.Function):
     """A step forward, and the slope of a fast sigmoid backward (Zenke and Ganguli, 2018)."""
 
     @staticmethod
-    def forward(ctx: Any, excess: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, excess: Tensor) -> Tensor:
         ctx.save_for_backward(excess)
         return (excess > 0).to(excess.dtype)
 

@@ -112,11 +112,15 @@ class Cell:
         return f"Cell({self.name})"
 
     def step(
-        self, x: torch.Tensor, state: State, weights: Any, dropout_mask: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        state: State,
+        weights: object,
+        dropout_mask: torch.Tensor | None = None,
     ) -> State:
         return self.recur(self.project(x, weights), state, weights, dropout_mask)
 
-    def arrange(self, given: list[Any], bias: bool = True) -> list[Any]:
+    def arrange(self, given: Parameters, bias: bool = True) -> Parameters:
         """`Parameters` from `fields` for each layer and direction, as `torch.nn` lists them.
 
         Without `bias`, the third and fourth of each are left out of `given`.
@@ -147,7 +151,7 @@ class Cell:
         """From a `weights_type` for each layer and direction."""
         return [getattr(given, name) for given in weights for name in self.names]
 
-    def unflatten(self, parameters: Parameters) -> Any:
+    def unflatten(self, parameters: Parameters) -> object:
         return self.weights_type(**dict(zip(self.names, parameters, strict=True)))
 
     def state_widths(self, hidden: int, output: int) -> list[int]:

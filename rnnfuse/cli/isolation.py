@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from time import monotonic
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 Status = Literal["passed", "failed", "crashed", "hung", "skipped"]
 FAULTS = ("failed", "crashed", "hung")
@@ -14,7 +14,7 @@ FAULTS = ("failed", "crashed", "hung")
 
 class Outcome(NamedTuple):
     status: Status
-    detail: Any  # what a task that passed returned, else what happened
+    detail: object  # what a task that passed returned, else what happened
     seconds: float = 0.0
 
 

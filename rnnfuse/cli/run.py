@@ -10,7 +10,6 @@ import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import rnnfuse
 from rnnfuse.runtime import reporting
@@ -29,9 +28,9 @@ class _Journal:
     def __init__(self) -> None:
         self._process = os.getpid()
         # Worded again at the end: on a GPU autotuning comes after the first call.
-        self._entries: dict[str, tuple[str, tuple[Any, ...]]] = {}
+        self._entries: dict[str, tuple[str, tuple[object, ...]]] = {}
 
-    def debug(self, message: str, *args: Any) -> None:
+    def debug(self, message: str, *args: object) -> None:
         self._entries[message % args] = message, args
 
     def report(self) -> None:

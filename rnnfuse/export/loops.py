@@ -16,21 +16,24 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rnnfuse.cells import Cell
-from rnnfuse.export.stacking import Settings, Tensors, normalised
+from rnnfuse.export.stacking import LayerFunction, Settings, Tensors, normalised
 from rnnfuse.torch_private import scan_operator, script, trace, untraced, without_autocast
 
-Function = Callable[..., Any]
+_Step = Callable[..., Tensor]
+_Loop = Callable[[Tensor, Tensor, Tensors, int], tuple[Tensor, Tensor]]
 
 
 class _SizelessLayerNorm(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if func is not torch.nn.functional.layer_norm:
             return func(*args, **(kwargs or {}))
         return normalised(args[0], kwargs["eps"]) * kwargs["weight"] + kwargs["bias"]
 
 
 @cache
-def scripted_layer(cell: Cell) -> Function:
+def scripted_layer(cell: Cell) -> LayerFunction:
     """A step has no control flow and reads its sizes from its arguments, so any trace serves."""
     hidden, output = 2, 1 if cell.projected else 2
     shapes = dict(zip(cell.names, cell.parameter_shapes(hidden, hidden, output), strict=True))
@@ -50,7 +53,7 @@ def scripted_layer(cell: Cell) -> Function:
     return _layer(plain, masked)
 
 
-def scanned_layer(cell: Cell) -> Function:
+def scanned_layer(cell: Cell) -> LayerFunction:
     """For the ONNX exporter that is built on `torch.export`."""
     step = _joined_step(cell)
     return _layer(_scan(step), _scan(_masked(step)))
@@ -61,7 +64,7 @@ def _step_names(cell: Cell) -> list[str]:
     return [name for name in cell.fields if name not in cell.projection]
 
 
-def _joined_step(cell: Cell) -> Function:
+def _joined_step(cell: Cell) -> _Step:
     names = _step_names(cell)
 
     def step(
@@ -79,7 +82,7 @@ def _joined_step(cell: Cell) -> Function:
     return step
 
 
-def _masked(step: Function) -> Function:
+def _masked(step: _Step) -> _Step:
     def masked_step(x: Tensor, state: Tensor, weights: Tensors) -> Tensor:
         live, restarts = x[:, -2:-1] > 0, x[:, -1:] > 0
         entering = torch.where(restarts, weights[-2], state)
@@ -88,7 +91,7 @@ def _masked(step: Function) -> Function:
     return masked_step
 
 
-def _loop(step: Function) -> Function:
+def _loop(step: _Step) -> _Loop:
     def loop(x: Tensor, state: Tensor, weights: Tensors, returned: int) -> tuple[Tensor, Tensor]:
         history: Tensors = []
         for t in range(x.size(0)):
@@ -99,7 +102,7 @@ def _loop(step: Function) -> Function:
     return loop
 
 
-def _scan(step: Function) -> Function:
+def _scan(step: _Step) -> _Loop:
     scan_op = scan_operator()
 
     def loop(x: Tensor, state: Tensor, weights: Tensors, returned: int) -> tuple[Tensor, Tensor]:
@@ -126,7 +129,7 @@ def _masks(x: Tensor, active: Tensor | None, resets: Tensor | None, reverse: boo
     return torch.cat([live, restarts], -1)
 
 
-def _layer(plain_loop: Function, masked_loop: Function) -> Function:
+def _layer(plain_loop: _Loop, masked_loop: _Loop) -> LayerFunction:
     def layer(
         x: Tensor,
         state: Tensors,

@@ -1,6 +1,6 @@
 """A layer as one ONNX `LSTM`, `GRU` or `RNN` node, for both of PyTorch's exporters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,11 +8,11 @@ from torch import Tensor
 
 from rnnfuse.cells import Cell
 from rnnfuse.export.loops import scripted_layer
-from rnnfuse.export.stacking import Settings, Tensors
+from rnnfuse.export.stacking import LayerFunction, Settings, Tensors
 from rnnfuse.torch_private import is_tracing, optional_tensor_type, untraced
 
 
-def node_layer(cell: Cell) -> Callable[..., Any]:
+def node_layer(cell: Cell) -> LayerFunction:
     operator = cell.onnx
     assert operator is not None
 
@@ -70,7 +70,9 @@ def _reorder(tensor: Tensor, gates: Sequence[int], hidden: int) -> Tensor:
 class _Node:
     """Not a tuple, whose tensors the tracer would take for inputs."""
 
-    def __init__(self, name: str, attributes: dict[str, Any], values: Sequence[Tensor]) -> None:
+    def __init__(
+        self, name: str, attributes: Mapping[str, object], values: Sequence[Tensor]
+    ) -> None:
         self.name, self.attributes, self.values = name, attributes, values
 
 
@@ -78,11 +80,11 @@ class _TracedNode(torch.autograd.Function):
     """The TorchScript-based exporter runs the model, so the node comes with its values."""
 
     @staticmethod
-    def forward(ctx: Any, node: _Node, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: object, node: _Node, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         return tuple(value.clone() for value in node.values)
 
     @staticmethod
-    def symbolic(graph: Any, node: _Node, *inputs: Any) -> Any:
+    def symbolic(graph: Any, node: _Node, *inputs: object) -> object:
         absent = graph.op("prim::Constant")
         absent.setType(optional_tensor_type())
         typed = {f"{k}_{'i' if isinstance(v, int) else 's'}": v for k, v in node.attributes.items()}

@@ -1,7 +1,6 @@
 """A checked call while `torch.jit.trace` or an ONNX exporter records it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,10 +17,10 @@ def run(
     cell: Cell,
     options: CallOptions,
     widths: list[int],
-    input: Any,
+    input: Tensor | PackedSequence,
     state: Sequence[Tensor] | None,
     parameters: Parameters,
-    lengths: Any,
+    lengths: Tensor | Sequence[int] | None,
     resets: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """Takes and returns what `dispatch.run` does, but packed output is bare rows."""
@@ -55,9 +54,10 @@ def run(
 
 def _stack(
     cell: Cell, settings: stacking.Settings, packed: bool, resets: Tensor | None
-) -> Callable[..., Any]:
+) -> stacking.StackFunction:
     stock = cell.stock
-    layer_for: Callable[[Cell], Any] = loops.scripted_layer if is_tracing() else loops.scanned_layer
+    layer_for: Callable[[Cell], stacking.LayerFunction]
+    layer_for = loops.scripted_layer if is_tracing() else loops.scanned_layer
     if torch.onnx.is_in_onnx_export():
         fits_node = cell.onnx is not None and stacking.is_plain(settings, None, resets)
         # The exporter can undo packing only around the node that it makes of PyTorch's operator.

@@ -18,7 +18,7 @@ from rnnfuse.export import methods
 _OVERLOADS = ["_script_plain", "_script_dense", "_script_packed"]
 
 
-def prepare(module: Any) -> Any:
+def prepare(module: nn.Module) -> nn.Module:
     """Called by a module's `__prepare_scriptable__`, and returns what that should."""
     # Overloads serve a parent only: the root needs a real `forward`. A child must not be
     # replaced, because PyTorch would put the replacement into the user's model. Nothing but
@@ -31,7 +31,7 @@ def prepare(module: Any) -> Any:
     return root
 
 
-def overloads(module: Any) -> list[str]:
+def overloads(module: nn.Module) -> list[str]:
     """Readies a module for TorchScript, which calls the first of these methods whose types fit."""
     if owner := _owner_of_forward(module):
         _lend_methods(owner)
@@ -40,7 +40,7 @@ def overloads(module: Any) -> list[str]:
     return _overloads_of(module)
 
 
-def _owner_of_forward(module: Any) -> type | None:
+def _owner_of_forward(module: nn.Module) -> type | None:
     """The module's class in rnnfuse, or `None` if the user's own `forward` must be compiled."""
     classes = type(module).__mro__
     source = next(each for each in classes if "forward" in vars(each)).__module__
@@ -56,7 +56,7 @@ def _lend_methods(owner: Any) -> None:
             if isinstance(method, FunctionType):
                 setattr(owner, name, method)
 
-    def listed(module: Any) -> Iterable[str]:
+    def listed(module: nn.Module) -> Iterable[str]:
         # `torch.jit.trace` would also compile every exported method that it can list.
         names = super(owner, module).__dir__()
         shown = _overloads_of(module) if torch_private.is_being_scripted(module) else []
@@ -65,7 +65,7 @@ def _lend_methods(owner: Any) -> None:
     owner.__dir__ = listed
 
 
-def _overloads_of(module: Any) -> list[str]:
+def _overloads_of(module: nn.Module) -> list[str]:
     if not _owner_of_forward(module):
         return []
     extra = getattr(module, "layer_norm", False) or not getattr(module, "reset_after", True)

@@ -4,7 +4,6 @@ Each is built when TorchScript first looks it up.
 """
 
 from functools import cache
-from typing import Any
 
 from rnnfuse.cells import CELLS
 from rnnfuse.export import loops, stacking
@@ -18,14 +17,14 @@ LSTM_INITIAL, GRU_INITIAL, RNN_INITIAL, LSWM_INITIAL = (
 MOST_STEP_WEIGHTS = max(len(cell.fields) - len(cell.projection) for cell in CELLS.values())
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> stacking.StackFunction:
     if name not in CELLS:
         raise AttributeError(name)
     return _compile(name)
 
 
 @cache
-def _compile(name: str) -> Any:
+def _compile(name: str) -> stacking.StackFunction:
     cell = CELLS[name]
     stack = stacking.from_layers(loops.scripted_layer(cell))
     if cell.stock is not None:

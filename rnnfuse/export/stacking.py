@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from rnnfuse.export.stock_stacks import StockStack
 from rnnfuse.layer import options
 from rnnfuse.torch_private import pack_rows, pad_rows
 
 Tensors = list[Tensor]
+# Both return the sequences and the final state.
+LayerFunction = Callable[..., tuple[Tensors, Tensors]]
+StackFunction = Callable[..., tuple[Tensors, Tensors]]
 
 
 class Settings(NamedTuple):
@@ -37,7 +41,7 @@ def normalised(x: Tensor, epsilon: float) -> Tensor:
     return centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + epsilon)
 
 
-def from_layers(layer: Callable[..., Any]) -> Callable[..., Any]:
+def from_layers(layer: LayerFunction) -> StackFunction:
     """A stack that runs `layer` on padded, time-major input, once for each layer."""
 
     def stack(
@@ -78,9 +82,7 @@ def is_plain(settings: Settings, lengths: Tensor | None, resets: Tensor | None) 
     return not (masked or settings.return_states or settings.recurrent_dropout > 0)
 
 
-def preferring_stock(
-    operator: Callable[..., Any], fallback: Callable[..., Any]
-) -> Callable[..., Any]:
+def preferring_stock(operator: StockStack, fallback: StackFunction) -> StackFunction:
     def stack(
         x: Tensor,
         batch_sizes: Tensor | None,
@@ -103,7 +105,7 @@ def preferring_stock(
     return stack
 
 
-def with_layouts(stack: Callable[..., Any]) -> Callable[..., Any]:
+def with_layouts(stack: StackFunction) -> StackFunction:
     """`stack` for input as the modules take it. With `packed`, `input` is its data."""
 
     def run(

@@ -4,12 +4,12 @@ The input is time-major or packed. A call that is not being exported uses `backe
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 Tensors = list[Tensor]
+StockStack = Callable[..., tuple[Tensor, Tensors]]  # returns the output and the final state
 
 
 def _lstm(
@@ -29,7 +29,7 @@ def _lstm(
     return output, [h, c]
 
 
-def _of_one_state(operator: Callable[..., Any]) -> Callable[..., Any]:
+def _of_one_state(operator: Callable[..., tuple[Tensor, Tensor]]) -> StockStack:
     def stack(
         x: Tensor,
         sizes: Tensor | None,
@@ -49,7 +49,7 @@ def _of_one_state(operator: Callable[..., Any]) -> Callable[..., Any]:
     return stack
 
 
-OPERATORS = {
+OPERATORS: dict[str, StockStack] = {
     "lstm": _lstm,
     "gru": _of_one_state(torch.gru),
     "rnn_tanh": _of_one_state(torch.rnn_tanh),

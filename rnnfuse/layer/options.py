@@ -41,7 +41,7 @@ class CallOptions(NamedTuple):
 STEP = CallOptions("step")  # the only options that a cell has, and recognised by identity
 
 
-def as_results(flat: Sequence[Any], states: int, return_states: bool) -> tuple[Any, ...]:
+def as_results(flat: Sequence[object], states: int, return_states: bool) -> tuple[Any, ...]:
     """The output, the final state and, if asked, the state at every step. A lone state is bare."""
     if states == 1:
         return (flat[0], flat[1], flat[0]) if return_states else tuple(flat)

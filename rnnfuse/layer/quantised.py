@@ -3,7 +3,7 @@
 It stands wherever a call takes a weight. `describe` in `tensors.py` reads its `facts` and `strips`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -95,7 +95,7 @@ class QuantisedMatrix:
     def numel(self) -> int:
         return self.shape.numel()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         values, scales, column_scales = self.unpack()
         return QuantisedMatrix, (values, scales, self.height, column_scales)
 
@@ -103,7 +103,9 @@ class QuantisedMatrix:
         return f"QuantisedMatrix({list(self.shape)}, {self.stored})"
 
     @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+    def __torch_function__(
+        cls, function: Callable[..., object], *_: object, **__: object
+    ) -> NoReturn:
         raise TypeError(
             f"{function.__name__} was given a weight that rnnfuse.quantize has packed for its own "
             "kernels. The weight's dequantize() gives a tensor"
@@ -126,12 +128,12 @@ class Packing(NamedTuple):
         return cls(stored, recurrent.stored, recurrent.lanes)
 
 
-def is_quantised(parameters: Sequence[Any]) -> bool:
+def is_quantised(parameters: Sequence[object]) -> bool:
     """Of a layer or a stack, whose second parameter is a recurrent matrix."""
     return len(parameters) > 1 and isinstance(parameters[1], QuantisedMatrix)
 
 
-def dequantised(tensors: Sequence[Any]) -> list[Any]:
+def dequantised(tensors: Sequence[Tensor | QuantisedMatrix | None]) -> list[Tensor | None]:
     return [t.dequantize() if isinstance(t, QuantisedMatrix) else t for t in tensors]
 
 

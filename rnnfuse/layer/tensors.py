@@ -10,7 +10,7 @@ says only whether it is zero. A `time` of 1 is read as 0 if the tensor has fewer
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from torch import Tensor
 from rnnfuse import _cpu
 from rnnfuse.layer.quantised import QuantisedMatrix
 from rnnfuse.torch_private import is_zero_tensor
+
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)  # any other subclass may intercept a call
 
@@ -39,7 +41,7 @@ def same_tensors(tensor_key: bytes, other: bytes) -> bool:
     return tensor_key[1:] == other[1:]
 
 
-def readable(tensors: Sequence[Any], per_step: int = 0) -> list[Any]:
+def readable(tensors: Sequence[MaybeTensor], per_step: int = 0) -> list[MaybeTensor]:
     """Described tensors whose memory holds their values, contiguously.
 
     The first `per_step` of them need only have dense rows.
@@ -60,7 +62,7 @@ def readable(tensors: Sequence[Any], per_step: int = 0) -> list[Any]:
     return found
 
 
-def admitted(tensors: Sequence[Any], per_step: int = 0) -> Sequence[Any]:
+def admitted(tensors: Sequence[Tensor | None], per_step: int = 0) -> Sequence[Any]:
     """`describe` and `readable` together, for tensors that a kernel must take."""
     tensor_key = describe(tensors, -1)
     if tensor_key is None:

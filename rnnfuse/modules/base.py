@@ -5,7 +5,7 @@ No `forward` has keyword-only parameters: the older ONNX exporter passes every d
 
 from importlib import import_module
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, fx, nn
 from torch.compiler import is_compiling
@@ -63,7 +63,16 @@ class LayerOptions(Scriptable):
         self.recurrent_dropout, self.recompute = float(recurrent_dropout), bool(recompute)
 
 
-def options_of(layer: Any, return_states: bool, normalise: bool = False) -> CallOptions:
+class _SequenceLayer(Protocol):
+    training: bool
+    bidirectional: bool
+    batch_first: bool
+    dropout: float
+    recurrent_dropout: float
+    recompute: bool
+
+
+def options_of(layer: _SequenceLayer, return_states: bool, normalise: bool = False) -> CallOptions:
     training = layer.training
     fields: tuple[Any, ...] = (
         "states" if return_states else "output",
@@ -89,7 +98,7 @@ def check_resettable(module: nn.Module) -> None:
         )
 
 
-def as_fx_leaf(module: Any, input: Any, *args: Any, **keywords: Any) -> Any:
+def as_fx_leaf(module: Any, input: Any, *args: object, **keywords: object) -> Any:
     """Has `torch.fx` record the call whole, as it does for the layers of `torch.nn`."""
     # FX has traced hooks and a subclass's `forward` by now, so they would run twice.
     path = input.tracer.path_of_module(module)
@@ -104,7 +113,7 @@ def as_fx_leaf(module: Any, input: Any, *args: Any, **keywords: Any) -> Any:
     return input.tracer.create_proxy("call_module", path, (input, *args), given)
 
 
-def changed(layer: nn.Module, **defaults: Any) -> list[str]:
+def changed(layer: nn.Module, **defaults: object) -> list[str]:
     """`name=value` for the given options, and a layer's shared ones, where not the default."""
     if isinstance(layer, LayerOptions):
         defaults |= {"recurrent_dropout": 0.0, "recompute": False}

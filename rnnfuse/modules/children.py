@@ -113,7 +113,13 @@ class _AsWeight:
         self.module = module
 
     @classmethod
-    def __torch_function__(cls, linear: Any, types: Any, args: Any, kwargs: Any = None) -> Tensor:
+    def __torch_function__(
+        cls,
+        linear: object,
+        types: object,
+        args: tuple[Tensor, "_AsWeight", None],
+        kwargs: object = None,
+    ) -> Tensor:
         return args[1].module(args[0])
 
 

@@ -7,11 +7,12 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.types import Device
 
 from rnnfuse.backends import windows
 from rnnfuse.cells import CELLS
 from rnnfuse.layer import default_state, padding
-from rnnfuse.layer.options import STEP, CallOptions, as_results
+from rnnfuse.layer.options import STEP, CallOptions, Returns, as_results
 from rnnfuse.modules import children
 from rnnfuse.modules import tokens as token_ids
 from rnnfuse.modules.base import (
@@ -91,7 +92,7 @@ class LSWM(_SixMaps):
         *,
         padding_idx: int | None = None,
         recompute: bool = False,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -178,7 +179,7 @@ class LSWM(_SixMaps):
         rows, ids = None, tokens.long()
         if ends is not None or self.padding_idx is not None:
             ids, ends, _ = rows = padding.without_padding(tokens, ends, self.padding_idx)
-        returns: Any = "output" if every_step else "final"
+        returns: Returns = "output" if every_step else "final"
         options = CallOptions(returns, batch_first=True, recompute=self.recompute, streamed=True)
         parts = children_of(self)
         embedding, norm, sizes = parts["embedding"], parts["norm"], (self.d_model,) * 2
@@ -214,7 +215,7 @@ class LSWMCell(_SixMaps):
         self,
         input_size: int,
         hidden_size: int,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -262,7 +263,7 @@ class LSWMLayer(LayerOptions, BeforeLoading, nn.Module):
         normalise: bool = True,
         recurrent_dropout: float = 0.0,
         recompute: bool = False,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -289,7 +290,7 @@ class LSWMLayer(LayerOptions, BeforeLoading, nn.Module):
             like = next(self.parameters(), torch.empty(0))
             self.register_buffer("normalised", torch.ones(1, dtype=like.dtype, device=like.device))
 
-    def _before_loading(self, given: dict[str, Any], prefix: str, from_state_dict: bool) -> None:
+    def _before_loading(self, given: dict[str, object], prefix: str, from_state_dict: bool) -> None:
         """Weights compute what they did when they were saved, as 0.1's did without a norm."""
         normalise = f"{prefix}normalised" in given
         if self.num_layers == 1 or normalise == hasattr(self, "normalised"):

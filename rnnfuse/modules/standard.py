@@ -5,6 +5,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.types import Device
 
 from rnnfuse.cells import CELLS, Cell, gru_variant, lstm_variant
 from rnnfuse.layer.options import STEP, as_results
@@ -18,7 +19,7 @@ from rnnfuse.modules.base import (
     options_of,
 )
 from rnnfuse.runtime import dispatch
-from rnnfuse.runtime.inputs import Lengths
+from rnnfuse.runtime.inputs import Lengths, Sequences
 from rnnfuse.torch_private import (
     FlatWeightsWithoutGraph,
     extend_flat_weights,
@@ -30,14 +31,14 @@ _NORM_GATES = {"gain_ih": 4, "gain_hh": 4, "gain_c": 1, "bias_c": 1}
 Pair = tuple[Tensor, Tensor]
 
 
-def _add_norms(module: Any, suffixes: list[str], like: Tensor) -> None:
+def _add_norms(module: "LSTM | LSTMCell", suffixes: list[str], like: Tensor) -> None:
     for suffix in suffixes:
         for field, gates in _NORM_GATES.items():
             values = like.new_empty(gates * module.hidden_size)
             module.register_parameter(field + suffix, nn.Parameter(values))
 
 
-def _reset_norms(module: Any, suffixes: list[str]) -> None:
+def _reset_norms(module: "LSTM | LSTMCell", suffixes: list[str]) -> None:
     for suffix in suffixes if module.layer_norm else ():
         for field in _NORM_GATES:
             nn.init.constant_(getattr(module, field + suffix), field.startswith("gain"))
@@ -57,7 +58,13 @@ class _Layer(_Fused, LayerOptions, FlatWeightsWithoutGraph):
         """Does nothing: the kernels read each parameter where it is."""
 
     def _run_cell(
-        self: Any, cell: Cell, input: Any, hx: Any, lengths: Any, resets: Any, return_states: bool
+        self: Any,
+        cell: Cell,
+        input: Sequences,
+        hx: Any,
+        lengths: Lengths | None,
+        resets: Tensor | None,
+        return_states: bool,
     ) -> Any:
         if isinstance(input, Proxy):
             keywords = {"lengths": lengths, "resets": resets, "return_states": return_states}
@@ -93,7 +100,7 @@ class LSTM(_Layer, nn.LSTM):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         layer_norm: bool = False,
@@ -225,13 +232,13 @@ class GRU(_OneState, nn.GRU):  # type: ignore[misc]
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         reset_after: bool = True,
         recurrent_dropout: float = 0.0,
         recompute: bool = False,
-        **refused: Any,  # such as `proj_size`, which gets PyTorch's own error
+        **refused: object,  # such as `proj_size`, which gets PyTorch's own error
     ) -> None:
         shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(*shared, device=device, dtype=dtype, **refused)
@@ -264,7 +271,7 @@ class RNN(_OneState, nn.RNN):  # type: ignore[misc]
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         recurrent_dropout: float = 0.0,
@@ -293,7 +300,7 @@ class LSTMCell(_Fused, nn.LSTMCell):
         input_size: int,
         hidden_size: int,
         bias: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         layer_norm: bool = False,
@@ -346,7 +353,7 @@ class GRUCell(_OneStateCell, nn.GRUCell):
         input_size: int,
         hidden_size: int,
         bias: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         reset_after: bool = True,

@@ -1,7 +1,5 @@
 """From token ids to the input of the recurrence: checks and the embedding."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -28,7 +26,7 @@ def checked_lengths(tokens: Tensor, lengths: Lengths) -> Tensor:
     return lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths)
 
 
-def embed(embedding: Any, ids: Tensor, width: int) -> Tensor:
+def embed(embedding: nn.Module, ids: Tensor, width: int) -> Tensor:
     if ids.is_cuda and isinstance(embedding, nn.Embedding):
         ids = within(ids, embedding.num_embeddings - 1, _outside("a token id", embedding))
     try:

@@ -55,7 +55,7 @@ def _ones(matrix: QuantisedMatrix) -> Tensor:
     return torch.ones(matrix.shape[1], dtype=torch.float32, device="cpu")
 
 
-def _save(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+def _save(module: nn.Module, state_dict: dict[str, object], prefix: str, _: object) -> None:
     state_dict.update(_entries(module, prefix))
 
 

@@ -1,7 +1,6 @@
 """Says which kernel a call would run, without running it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from rnnfuse.runtime import reporting, sandbox
 _NOTHING = "No rnnfuse kernel would run: this call uses only PyTorch's own operators."
 
 
-def explain(module: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
+def explain(module: Callable[..., object], *args: object, **kwargs: object) -> str:
     """A line for each fused layer that `module(*args, **kwargs)` would run: the kernel, and why.
 
     The module is called with zeros in place of those layers' results. It, the arguments and the

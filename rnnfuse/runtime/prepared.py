@@ -12,6 +12,7 @@ from torch import Tensor
 from rnnfuse.backends import selection, windows
 from rnnfuse.cells import Cell
 from rnnfuse.layer import Backend, Batch, Kernels, Layer, LayerSpec, Results, state_dtype
+from rnnfuse.layer.contract import Optionals
 from rnnfuse.layer.options import NORM_EPSILON
 from rnnfuse.layer.quantised import Packing, is_quantised
 from rnnfuse.layer.tensors import readable
@@ -131,7 +132,10 @@ class PreparedCall:
         return (latest if x.shape == latest.shape else self._for_shape(x.shape)).dense_layout
 
     def forward(
-        self, layout: BatchLayout | None, tensors: Sequence[Any], saved: list[Any] | None = None
+        self,
+        layout: BatchLayout | None,
+        tensors: Sequence[Any],
+        saved: list[Tensor | None] | None = None,
     ) -> tuple[Tensor, ...]:
         """The sequences, then the final state. `saved` receives what backward needs.
 
@@ -176,7 +180,7 @@ class PreparedCall:
         self,
         layout: BatchLayout,
         tensors: Sequence[Any],
-        saved: Sequence[Any],
+        saved: Optionals,
         grads: Sequence[Tensor | None],
         wanted: Sequence[bool],
     ) -> list[Tensor | None]:
@@ -220,9 +224,9 @@ class PreparedCall:
     def recompute(
         self,
         layout: BatchLayout,
-        saved: Sequence[Any],
+        saved: Optionals,
         run_layer: Callable[[Layer], Results],
-        *tensors: Any,
+        *tensors: Tensor | None,
     ) -> tuple[Tensor, ...]:
         """Forward once more, with the same dropout, in steps that autograd sees."""
         recurrent_mask, inputs, _ = _Saved.unflatten(saved, self.spec.layers)
@@ -235,12 +239,12 @@ class PreparedCall:
         layers: list[_PreparedLayer],
         batch: Batch,
         x: Tensor,
-        tensors: Sequence[Any],
+        tensors: Optionals,
         mask: Tensor | None,
         initial: Sequence[Tensor],
         final: Sequence[Tensor],
         sequences: Sequence[Tensor],
-        saved: list[Any] | None,
+        saved: list[Tensor | None] | None,
     ) -> None:
         """Fills `final` and `sequences`. `mask` is that of recurrent dropout."""
         entering, save = _FIRST_INPUT, saved is not None
@@ -259,7 +263,7 @@ class PreparedCall:
         self,
         batch: Batch,
         x: Tensor,
-        tensors: Sequence[Any],
+        tensors: Optionals,
         mask: Tensor | None,
         initial: Sequence[Tensor],
         final: list[Tensor],

@@ -20,7 +20,7 @@ _LARGEST_STATE = 2**20  # a frozen Parameter of more values is a weight, and too
 
 
 @contextmanager
-def disposable(model: nn.Module, arguments: Any) -> Iterator[nn.Module]:
+def disposable(model: nn.Module, arguments: object) -> Iterator[nn.Module]:
     """Yields the model to call. What the call writes to its attributes, to the tensors and
     containers in them, or to the attributes of an object that it holds or is given, is undone. So
     are draws from the random generators. Weights are not copied.
@@ -30,7 +30,7 @@ def disposable(model: nn.Module, arguments: Any) -> Iterator[nn.Module]:
     # A lazy module gets its parameters for good, as in any first call.
     left_alone = LazyModuleMixin, torch.jit.ScriptModule
     modules = [module for module in model.modules() if not isinstance(module, left_alone)]
-    owners: dict[int, Any] = {id(module): module for module in modules}
+    owners: dict[int, object] = {id(module): module for module in modules}
     _find_helpers([arguments, *map(vars, modules)], owners, _DEPTH)
     saved = [(vars(owner), dict(vars(owner))) for owner in owners.values()]
     generators = random.getstate(), np.random.get_state()
@@ -47,7 +47,7 @@ def disposable(model: nn.Module, arguments: Any) -> Iterator[nn.Module]:
         np.random.set_state(generators[1])
 
 
-def scratch_copy(value: Any, depth: int = _DEPTH) -> Any:
+def scratch_copy(value: object, depth: int = _DEPTH) -> Any:
     """Copies tensors, arrays, containers and TorchScript modules, and shares all else."""
     if isinstance(value, nn.Parameter):
         is_state = type(value) is nn.Parameter and not value.requires_grad
@@ -68,7 +68,7 @@ def scratch_copy(value: Any, depth: int = _DEPTH) -> Any:
     return twin
 
 
-def _find_helpers(value: Any, found: dict[int, Any], depth: int) -> None:
+def _find_helpers(value: object, found: dict[int, object], depth: int) -> None:
     if depth and _is_helper(value) and id(value) not in found:
         found[id(value)] = value
         value = vars(value)
@@ -77,7 +77,7 @@ def _find_helpers(value: Any, found: dict[int, Any], depth: int) -> None:
             _find_helpers(part, found, depth - 1)
 
 
-def _is_helper(value: Any) -> bool:
+def _is_helper(value: object) -> bool:
     """A plain object of the user's. Python's own, such as a queue, may be in another's use."""
     if type(getattr(value, "__dict__", None)) is not dict or callable(value):
         return False

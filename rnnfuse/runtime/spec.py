@@ -13,6 +13,7 @@ from rnnfuse.cells import Cell, Parameters
 from rnnfuse.layer import Batch, state_dtype
 from rnnfuse.layer.options import CallOptions
 from rnnfuse.layer.quantised import INFERENCE_ONLY, is_quantised
+from rnnfuse.layer.tensors import MaybeTensor
 from rnnfuse.runtime import checks, precision
 from rnnfuse.runtime.inputs import Lengths, Sequences, read_batch
 from rnnfuse.torch_private import is_tracing, untraced
@@ -159,7 +160,9 @@ def draw_dropout_mask(spec: CallSpec, x: Tensor, size: int) -> Tensor:
     return dropout(ones, p).bool().to(torch.promote_types(x.dtype, torch.float32)) / (1 - p or 1)
 
 
-def converted(state: Sequence[Any], dtype: torch.dtype, order: Tensor | None) -> list[Any]:
+def converted(
+    state: Sequence[MaybeTensor], dtype: torch.dtype, order: Tensor | None
+) -> list[MaybeTensor]:
     """A state, or its gradients, in another dtype and with the batch in another order."""
     parts = []
     for part in state:
@@ -169,7 +172,7 @@ def converted(state: Sequence[Any], dtype: torch.dtype, order: Tensor | None) ->
     return parts
 
 
-def packed_like(results: Sequence[Any], like: PackedSequence, states: int) -> tuple[Any, ...]:
+def packed_like(results: Sequence[Tensor], like: PackedSequence, states: int) -> tuple[Any, ...]:
     """A call's results, with each sequence's rows wrapped as the input's were."""
     _, *batch = like
     sequences = [PackedSequence(rows, *batch) for rows in results[:-states]]  # type: ignore[arg-type]

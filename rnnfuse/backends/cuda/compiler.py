@@ -152,7 +152,7 @@ def _output(unit: nvrtc.nvrtcProgram, artifact: str) -> bytes:
     return bytes(buffer)
 
 
-def _call(function: str, *arguments: Any) -> Any:
+def _call(function: str, *arguments: object) -> Any:
     status, *results = getattr(nvrtc, function)(*arguments)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise CompilationError(f"{function} failed with {status.name}")

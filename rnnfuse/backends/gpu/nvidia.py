@@ -18,7 +18,7 @@ class DriverError(RuntimeError):
         self.status = status
 
 
-def call(function: str, *arguments: Any) -> Any:
+def call(function: str, *arguments: object) -> Any:
     """What the driver's function returns after its status, if anything."""
     status, *results = getattr(driver, function)(*arguments)
     check(function, status)

@@ -16,6 +16,7 @@ from rnnfuse.backends.gpu.autotune import (
 )
 from rnnfuse.backends.gpu.plan import Config, as_run, at_length
 from rnnfuse.backends.gpu.sequence import KernelBackend, empty_tape
+from rnnfuse.cells import Parameters
 from rnnfuse.layer import Backend, Batch, Kernels, Layer, LayerSpec
 from rnnfuse.torch_private import cudnn_is_deterministic, is_deterministic
 
@@ -64,7 +65,7 @@ class _Planned(dict[str, Kernels]):
         kernel = self._inference.candidates.kernels[name]
         return self.setdefault(name, KernelBackend(kernel).prepare(self._spec))
 
-    def forward(self, batch: Batch, *rest: Any) -> Any:
+    def forward(self, batch: Batch, *rest: Any) -> Sequence[Tensor]:
         saves = rest[-1]
         autotuner = self._training if saves else self._inference
         if not autotuner.is_settled:
@@ -74,7 +75,7 @@ class _Planned(dict[str, Kernels]):
             name = autotuner.kernel_for(batch.size, batch.steps)
         return self[name].forward(batch, *rest)
 
-    def backward(self, batch: Batch, *rest: Any) -> Any:
+    def backward(self, batch: Batch, *rest: Any) -> Parameters:
         """All kernels read the same tape. Forward has counted the work."""
         name = self._training.choices.get(batch.steps)
         if not name or is_deterministic() or cudnn_is_deterministic():

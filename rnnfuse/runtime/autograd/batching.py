@@ -12,7 +12,7 @@ Tensors = tuple[Tensor, ...]
 
 
 def one_by_one(
-    apply: Callable[..., Tensors], count: int, in_dims: Sequence[Any], args: Sequence[Any]
+    apply: Callable[..., Tensors], count: int, in_dims: Sequence[object], args: Sequence[Any]
 ) -> Tensors:
     slices = [
         arg.unbind(dim) if isinstance(dim, int) else [arg] * count

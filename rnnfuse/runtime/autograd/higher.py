@@ -16,11 +16,11 @@ class _Stack(torch.autograd.Function):
     """`torch.stack`, whose own second derivative fills a whole sequence for every step."""
 
     @staticmethod
-    def forward(ctx: Any, *steps: Tensor) -> Tensor:
+    def forward(ctx: object, *steps: Tensor) -> Tensor:
         return torch.stack(steps)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensors:
+    def backward(ctx: object, grad: Tensor) -> Tensors:
         return grad.unbind()
 
 

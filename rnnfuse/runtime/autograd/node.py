@@ -3,43 +3,66 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from rnnfuse.layer import Layer, Results
+from rnnfuse.layer.contract import Optionals
 from rnnfuse.layer.quantised import INFERENCE_ONLY
 from rnnfuse.layer.tensors import describe, needs_copy, readable, same_tensors
 from rnnfuse.runtime.autograd import higher, transformable
+from rnnfuse.runtime.autograd.context import Context
 from rnnfuse.runtime.autograd.higher import Tensors
 from rnnfuse.torch_private import bare_apply, is_plain_mode, will_be_used, write_count
 
+Layout = TypeVar("Layout", contravariant=True)
 
-class Differentiable(Protocol):
+
+class Differentiable(Protocol[Layout]):
     """A `PreparedCall`, or a generated cell of `scan`. The node only hands `layout` back."""
 
     backend: str
     sequences: int  # how many of its results have a row for each step
 
-    def forward(self, layout: Any, tensors: Sequence[Any], saved: list[Any] | None) -> Tensors: ...
+    def forward(
+        self, layout: Layout, tensors: Optionals, saved: list[Tensor | None] | None
+    ) -> Tensors: ...
 
     def backward(
-        self, layout: Any, tensors: Sequence[Any], saved: Any, grads: Any, wanted: Sequence[bool]
-    ) -> list[Any]: ...
+        self,
+        layout: Layout,
+        tensors: Optionals,
+        saved: Optionals,
+        grads: Optionals,
+        wanted: Sequence[bool],
+    ) -> list[Tensor | None]: ...
 
     def recompute(
-        self, layout: Any, saved: Any, run_layer: Callable[[Layer], Results], *tensors: Any
+        self,
+        layout: Layout,
+        saved: Optionals,
+        run_layer: Callable[[Layer], Results],
+        *tensors: Tensor | None,
     ) -> Tensors:
         """Forward once more, with the same dropout, in steps that autograd sees."""
+
+
+class _CallContext(Context[Tensor | None], Protocol):
+    call: Differentiable[Any]
+    layout: object
+    tensor_key: Any  # what `describe` gave in forward
 
 
 class rnnfuse_call(torch.autograd.Function):
     """The autograd node of a call on the kernels. A profile shows it under this class's name."""
 
     @staticmethod
-    def forward(ctx: Any, call: Differentiable, layout: Any, *tensors: Any) -> Tensors:
-        saved: list[Any] = []
+    def forward(
+        ctx: _CallContext, call: Differentiable[Layout], layout: Layout, *tensors: Tensor | None
+    ) -> Tensors:
+        saved: list[Tensor | None] = []
         results = call.forward(layout, tensors, saved)
         everything = *tensors, *saved
         ctx.call, ctx.layout, ctx.tensor_key = call, layout, describe(everything, -1)
@@ -48,7 +71,9 @@ class rnnfuse_call(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _CallContext, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors: Optionals
+        saved: Optionals
         call, layout, everything = ctx.call, ctx.layout, ctx.saved_tensors
         wanted = ctx.needs_input_grad[2:]
         tensors, saved = everything[: len(wanted)], everything[len(wanted) :]
@@ -70,6 +95,11 @@ class rnnfuse_call(torch.autograd.Function):
         return None, None, *higher.vjp(recompute, tensors, will_be_used(ctx, tensors), grads)
 
 
+class _StockContext(Context[Tensor | None], Protocol):
+    recompute: Callable[..., Tensors]
+    watched: Tensor
+
+
 class rnnfuse_stock_call(torch.autograd.Function):
     """Stands between the results of PyTorch's own operator and their user.
 
@@ -79,7 +109,11 @@ class rnnfuse_stock_call(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, recompute: Callable[..., Tensors], masks: Sequence[Tensor], count: int, *both: Any
+        ctx: _StockContext,
+        recompute: Callable[..., Tensors],
+        masks: Sequence[Tensor],
+        count: int,
+        *both: Tensor | None,
     ) -> Tensors:
         """`both` are `count` results, then the call's tensors."""
         results = tuple(map(_ALIAS, both[:count]))
@@ -90,7 +124,7 @@ class rnnfuse_stock_call(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _StockContext, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[3 + len(grads) :]
         ordinary = is_plain_mode() and not torch.is_grad_enabled() and describe(grads, -1)
         if ordinary and not write_count(ctx.watched):
@@ -105,11 +139,13 @@ class rnnfuse_quantised_call(torch.autograd.Function):
     """Keeps nothing. It is in the graph so that training fails, and does not skip the layer."""
 
     @staticmethod
-    def forward(ctx: Any, call: Differentiable, layout: Any, *tensors: Any) -> Tensors:
+    def forward(
+        ctx: object, call: Differentiable[Layout], layout: Layout, *tensors: Tensor | None
+    ) -> Tensors:
         return call.forward(layout, tensors, None)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> NoReturn:
+    def backward(ctx: object, *grads: Tensor | None) -> NoReturn:
         raise RuntimeError(f"{INFERENCE_ONLY}, and has no gradient: train the float32 model")
 
 

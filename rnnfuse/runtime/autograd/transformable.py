@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,10 +10,25 @@ from torch import Tensor
 from rnnfuse import torch_private
 from rnnfuse.layer import Layer, Needs, Results, loop
 from rnnfuse.runtime.autograd import batching, higher, ops
+from rnnfuse.runtime.autograd.context import Context
 from rnnfuse.runtime.autograd.higher import Tensors
 from rnnfuse.runtime.autograd.signature import Signature, flatten
 
 Grads = Sequence[Tensor | None]
+
+
+class _LayerContext(Context[Tensor], Protocol):
+    signature: Signature
+    shapes: list[tuple[torch.Size, torch.dtype]]  # of the results
+
+
+class _GradientContext(Context[Tensor], Protocol):
+    signature: Signature
+    needs: Needs
+
+
+class _VmapInfo(Protocol):
+    batch_size: int
 
 
 def run_layer(layer: Layer, backend: str, recompute: bool = False) -> Results:
@@ -34,7 +49,7 @@ class FusedLayer(torch.autograd.Function):
         return tuple(ops.layer_forward(tensors, *signature))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    def setup_context(ctx: _LayerContext, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         signature, *tensors = inputs
         tape = output[signature.results :]
         ctx.signature = signature
@@ -44,11 +59,11 @@ class FusedLayer(torch.autograd.Function):
         ctx.save_for_backward(*tensors, *tape)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _LayerContext, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *_first_derivatives(ctx, grads, ctx.needs_input_grad[1:])
 
     @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Tensors, int]:
+    def vmap(info: _VmapInfo, in_dims: Sequence[object], *args: object) -> tuple[Tensors, int]:
         return batching.one_by_one(FusedLayer.apply, info.batch_size, in_dims, args), 0
 
 
@@ -60,14 +75,16 @@ class _FusedGradient(torch.autograd.Function):
         return tuple(ops.layer_backward(tensors, *needs, *signature))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    def setup_context(
+        ctx: _GradientContext, inputs: Sequence[Any], output: Sequence[Tensor]
+    ) -> None:
         ctx.signature, ctx.needs, *tensors = inputs
         ctx.set_materialize_grads(False)  # a penalty on one gradient pays for no other
         # The reference starts again from the inputs, so the tape plays no part.
         ctx.save_for_backward(*tensors[: ctx.signature.inputs + ctx.signature.results])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _GradientContext, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         pairs = zip(ctx.signature.computed(ctx.needs), grads, strict=True)
         given = {position: grad for position, grad in pairs if grad is not None}
@@ -76,7 +93,7 @@ class _FusedGradient(torch.autograd.Function):
         return None, None, *pulled, *[None] * (len(wanted) - len(saved))
 
     @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Tensors, int]:
+    def vmap(info: _VmapInfo, in_dims: Sequence[object], *args: object) -> tuple[Tensors, int]:
         return batching.one_by_one(_FusedGradient.apply, info.batch_size, in_dims, args), 0
 
 
@@ -92,7 +109,9 @@ def _by_reference(signature: Signature, positions: Sequence[int], *tensors: Tens
     return tuple(grad for grad in pulled if grad is not None)
 
 
-def _first_derivatives(ctx: Any, grads: Grads, wanted: Sequence[bool]) -> list[Tensor | None]:
+def _first_derivatives(
+    ctx: _LayerContext, grads: Grads, wanted: Sequence[bool]
+) -> list[Tensor | None]:
     signature, saved = ctx.signature, ctx.saved_tensors
     tensors, tape = saved[: signature.inputs], saved[signature.inputs :]
     upstream = [
@@ -112,11 +131,11 @@ def _first_derivatives(ctx: Any, grads: Grads, wanted: Sequence[bool]) -> list[T
 
 
 # Compilers trace the operator itself, so it carries the same formula.
-def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def _setup_operator(ctx: _LayerContext, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     FusedLayer.setup_context(ctx, (Signature(*inputs[1:]), *inputs[0]), output)
 
 
-def _operator_backward(ctx: Any, grads: Grads) -> tuple[Any, ...]:
+def _operator_backward(ctx: Any, grads: Grads) -> tuple[Grads | None, ...]:
     of_tensors, *of_others = ctx.needs_input_grad
     return _first_derivatives(ctx, grads, of_tensors), *[None] * len(of_others)
 

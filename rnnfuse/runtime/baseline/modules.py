@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnfuse.backends import selection, stock
+from rnnfuse.cells import Parameters
 from rnnfuse.layer import Batch
 from rnnfuse.layer.options import STEP, CallOptions
 from rnnfuse.runtime import composed, precision
@@ -109,7 +110,7 @@ class Baseline:
         batch: Batch,
         x: Tensor,
         state: Sequence[Tensor],
-        parameters: Sequence[Any],
+        parameters: Parameters,
         requires_grad: bool,
         masks: list[Tensor],
     ) -> tuple[Tensor, list[Tensor]]:
@@ -181,7 +182,7 @@ def _workload_of(call: PreparedCall) -> _ModuleWorkload:
 
 
 def _recompute(
-    spec: CallSpec, layout: BatchLayout, masks: Sequence[Tensor], *tensors: Any
+    spec: CallSpec, layout: BatchLayout, masks: Sequence[Tensor], *tensors: Tensor | None
 ) -> Tensors:
     in_operators = partial(transformable.run_layer, backend=selection.STOCK)
     return composed.run(CheckedCall(spec, layout, list(tensors)), in_operators, masks=masks)
