@@ -1,5 +1,6 @@
-// The primitives of rnnfuse/scan/compiler/expressions.py that built-in cells do without, for any value type.
-// Include cpu/functions.h or cuda/functions.h first, which have them for the lanes of one.
+// The primitives of rnnfuse/scan/compiler/expressions.py that built-in cells do without, for any
+// value type. Include cpu/functions.h or cuda/functions.h first, which have them for the lanes of
+// one.
 #pragma once
 
 #include "cells/tape.h"
