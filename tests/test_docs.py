@@ -1,5 +1,7 @@
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -21,12 +23,14 @@ CODE = {
 @pytest.mark.parametrize("name", CODE)
 def test_the_code_of_a_page_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
+    # A real module, as a script has: torch 2.11 imports a function's module to find its globals.
+    module = ModuleType(tmp_path.name)
+    monkeypatch.setitem(sys.modules, module.__name__, module)
     try:
         for number, block in enumerate(CODE[name]):
             path = tmp_path / f"block{number}.py"  # `fuse` reads its source
             path.write_text(block)
-            exec(compile(block, path, "exec"), namespace)
+            exec(compile(block, path, "exec"), vars(module))
     finally:
         rnnfuse.disable()
 
