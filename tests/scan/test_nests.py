@@ -344,3 +344,11 @@ def test_a_matrix_state_is_not_kept_for_every_step():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         rnnfuse.scan(lambda *a: step(decay, *a), h.requires_grad_(), xs)
     assert max(tensor.nbytes for tensor in saved) <= 256 * h.nbytes / 4
+
+
+def test_an_input_of_one_number_for_all_sequences():
+    def step(scale, h, x):
+        h = torch.tanh(scale * h * x)
+        return h, h
+
+    check(step, rand(5), randn(B, 5), randn(T))

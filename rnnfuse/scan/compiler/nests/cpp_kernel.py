@@ -265,7 +265,7 @@ class _Printer(PassPrinter):
 def takes_batch_first(slot: TensorSlot) -> bool:
     """Whether its tensor may have the batch outside time in memory. Short rows are best copied."""
     first = slot.outer[0] if slot.outer else slot.tile_axis
-    if not (slot.varies and first and first.is_batch):
+    if not (slot.varies and slot.pattern and first and first.is_batch):
         return False
     return list(slot.pattern[0]) == [first] and slot.node.shape[1:].numel() >= _SHORTEST_ROW
 
