@@ -273,6 +273,9 @@ def dynamo_settings(recompile_limit: int, specialize_float: bool) -> Iterator[No
         "use_numpy_random_stream": True,  # or NumPy's random numbers would become PyTorch's
         "suppress_errors": False,
         "reorderable_logging_functions": set(),
+        # Both lengthen a capture. Operators on symbolic sizes rarely hit that cache.
+        "fake_tensor_cache_enabled": False,
+        "run_gc_after_compile": False,
     }
     _let_gru_cells_be_traced()
     # A process's first `torch.compile` turns this off for good. Here it is put back, and the

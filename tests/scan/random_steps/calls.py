@@ -102,6 +102,9 @@ def tensors_of(step, call):
         if name in call.strided:
             tensors[name] = tensor = _strided(tensor, random.Random(name))
         tensor.requires_grad_(tensor.is_floating_point() and name not in call.frozen)
+    if step.has_parameters:
+        for name in (weight.name for weight in step.weights if BATCH not in weight.shape):
+            tensors[name] = torch.nn.Parameter(tensors[name], tensors[name].requires_grad)
     return tensors
 
 

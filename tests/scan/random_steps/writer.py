@@ -37,6 +37,11 @@ class Step:
     rounding: float = 0  # of its least precise type
     source: str = ""
 
+    @property
+    def has_parameters(self):
+        """Dynamo fixes the sizes of a parameter, and keeps those of a plain tensor symbolic."""
+        return self.seed % 3 != 0
+
 
 class Unsuitable(Exception):
     """A template does not fit the values that were drawn for it."""
