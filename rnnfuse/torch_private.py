@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cache, partial, wraps
 from importlib import import_module
 from itertools import accumulate
-from operator import attrgetter, mul
+from operator import attrgetter, getitem, mul
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
@@ -417,6 +417,17 @@ def _report_instructions() -> None:
     translator.step = reporting_step
 
 
+@constant_result
+def keep_unread_lookups() -> None:
+    """While Dynamo traces: it would drop an unread `table[index]`, though that can raise."""
+    graph = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output.graph
+    for node in graph.find_nodes(op="call_function", target=getitem):
+        examples = [operand.meta.get("example_value") for operand in node.all_input_nodes]
+        if sum(isinstance(example, Tensor) for example in examples) > 1:
+            with graph.inserting_after(node):
+                graph.call_method("view_as", (node, node)).meta.update(node.meta)
+
+
 def cancel_random_calls() -> None:
     """In a Dynamo backend: or Python's random numbers would be drawn before the graph is run."""
     calls = import_module("torch._dynamo.symbolic_convert").tls.current_tx.output.random_calls
@@ -530,6 +541,22 @@ def real_tensors() -> AbstractContextManager[object]:
     return import_module("torch.utils._python_dispatch")._disable_current_modes()
 
 
+def watching_operators(
+    watcher: Callable[[Any, Sequence[object], object], None],
+) -> AbstractContextManager[object]:
+    """Shows `watcher` each ATen operator that runs, with its arguments and its result."""
+
+    class Mode(import_module("torch.utils._python_dispatch").TorchDispatchMode):  # type: ignore
+        def __torch_dispatch__(
+            self, operator: Any, types: object, args: Sequence[object] = (), kwargs: Any = None
+        ) -> object:
+            result = operator(*args, **kwargs or {})
+            watcher(operator, args, result)
+            return result
+
+    return Mode()
+
+
 def functional_graph(function: Callable[..., object], examples: Sequence[Tensor]) -> fx.GraphModule:
     """AOTAutograd's graph of ATen operators for a function of fake tensors."""
     aot = import_module("torch._functorch.aot_autograd")
@@ -566,6 +593,10 @@ def operator_name(operator: Callable[..., object]) -> str:
 
 def writes_to_arguments(operator: Any) -> bool:
     return operator._schema.is_mutable
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def cast_operator() -> "OpOverload":

@@ -611,3 +611,58 @@ def test_a_step_that_asks_about_a_tensor_as_an_object(asks):
 
     with pytest.warns(rnnfuse.EagerLoopWarning, match="test_like_the_loop.*the step asks for"):
         same(program)
+
+
+def test_attention_with_a_row_that_is_masked_whole():
+    def step(h, x):
+        h = F.scaled_dot_product_attention(h, keys, values, mask).tanh() + x
+        return h, h
+
+    mask = torch.tensor([[False, False], [True, False], [True, True]]).view(3, 1, 1, 2)
+    keys, values, h, xs = leaf(3, 2, 2, 4), leaf(3, 2, 2, 4), leaf(3, 2, 1, 4), leaf(6, 3, 2, 1, 4)
+    same(lambda scan: grads(scan(step, h, xs)[1], keys, values, h))
+
+
+def test_a_scalar_byte_divided_by_a_larger_number():
+    h, xs = leaf(3), leaf(6, 3)
+    same(lambda scan: scan(lambda h, x: (h + x, x.argmax().byte() / 256), h, xs))
+
+
+def test_a_state_that_cancels_to_nothing_passes_its_check():
+    h = torch.full((2, 2), 0.1)
+    same(lambda scan: scan(lambda h, x: (h - h.expm1(), h), h, torch.zeros(6, 2)))
+
+
+@as_loop
+def test_an_infinite_state_in_a_low_rank_product():
+    def step(h, x):
+        return torch.tanh(h @ down @ up + x), h
+
+    down, up, h, xs = leaf(16, 4), leaf(4, 16), torch.zeros(2, 16), leaf(6, 2, 16)
+    h[0, 0] = torch.inf
+    same(lambda scan: scan(step, h, xs))
+
+
+@pytest.mark.parametrize(
+    ("unread", "error"),
+    [
+        (lambda index, h: F.embedding(index, WEIGHT), IndexError),
+        (lambda index, h: h.gather(1, index[:, None]), RuntimeError),
+        (lambda index, h: WEIGHT[index + (h.sum(1) > 1e9)], IndexError),
+        (lambda index, h: 7 // (index - 3), RuntimeError),
+        # The loop meets the distribution's own check before the lookup.
+        (lambda index, h: Categorical(logits=h, validate_args=True).log_prob(index), ValueError),
+    ],
+)
+def test_an_error_in_a_line_that_nothing_reads(unread, error, passes):
+    def step(h, inputs):
+        x, index = inputs
+        unread(index, h)
+        return torch.tanh(h + x), h
+
+    h, xs = leaf(2, 3), (leaf(6, 2, 3), torch.zeros(6, 2, dtype=torch.int64))
+    same(lambda scan: scan(step, h, xs))
+    assert passes
+    xs[1][4, 1] = 3
+    with pytest.raises(error):
+        rnnfuse.scan(step, h, xs)

@@ -193,14 +193,21 @@ class _Converter:
 
         return (self._node("custom_function", apply, operands, {}, examples[0]),)
 
-    def _promoted(self, args: tuple[object, ...], example: object) -> tuple[object, ...]:
-        """A 0-d tensor does not widen a result, but a sequence of them would. So it is cast."""
+    def _promoted(self, args: tuple[object, ...], example: Any) -> tuple[object, ...]:
+        """A 0-d tensor does not widen a result, but a sequence of them would. So it is cast.
+
+        Under `vmap`, a number beside a 0-d integer would take its type: a byte over 256 is infinite.
+        """
         wide = [arg for arg in args if isinstance(arg, Node) and arg.shape]
         wide = [arg for arg in wide if arg.dtype != torch.bool]
 
         def cast(arg: object) -> object:
-            if not (isinstance(arg, Node) and wide) or arg.shape or arg.dtype == torch.bool:
+            if not isinstance(arg, Node) or arg.shape or arg.dtype == torch.bool:
                 return arg
+            if not wide:
+                is_floating = isinstance(example, Tensor) and example.is_floating_point()
+                converts = is_floating and not arg.dtype.is_floating_point
+                return self._cast(arg, example.dtype, arg.device) if converts else arg
             alike = [o for o in wide if o.dtype.is_floating_point == arg.dtype.is_floating_point]
             dtype = max(alike, key=lambda o: o.dtype.itemsize).dtype if alike else arg.dtype
             if arg.varies == Varies.NEVER and dtype.itemsize < 4:

@@ -61,6 +61,7 @@ def _call_step(step: Step, state: object, x: object) -> tuple[object, object, ob
         return None  # no guard has matched
     # The step gets copies, whose containers it may change.
     result = _copied(step(_copied(state), _copied(x)))
+    torch_private.keep_unread_lookups()
     if isinstance(result, (tuple, list)) and len(result) == 2:
         _tie_sizes(_tensors(state), _tensors(result[0]), _tensors(x))
     # Returning the others makes each an argument of the graph, also if the step ignores it.

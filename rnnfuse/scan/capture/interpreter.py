@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rnnfuse import torch_private
-from rnnfuse.scan.capture import markers
+from rnnfuse.scan.capture import markers, unread
 from rnnfuse.scan.capture.floats import Floats, value_refusal
 from rnnfuse.scan.capture.functions import CustomFunction, Float
 from rnnfuse.scan.capture.substitutes import SUBSTITUTES
@@ -77,12 +77,14 @@ class StepInterpreter(fx.Interpreter):
         uses = zip(self._floats.uses, floats, strict=True)
         self._float_operands = {(use.number, use.user): tensor for use, tensor in uses}
         self.failures: list[Tensor] = []  # as in `Graph`
+        self.checked: list[Tensor] = []  # as in `unread.flags`
         self._watched: list[_Watched] = []
         for value in placeholders:
             self._watch(value, markers.write_refusal)
         with (
             torch.fx.traceback.preserve_node_meta(),
             torch_private.restoring_autocast(),
+            torch_private.watching_operators(self._note_checked),
             sdpa_kernel(SDPBackend.MATH),  # attention as its products and its softmax
         ):
             return self.run(*placeholders)
@@ -143,6 +145,13 @@ class StepInterpreter(fx.Interpreter):
                 "the step checks a tensor's values", "Do that outside the step.", origin
             )
         return getattr(self, node.op)(node.target, args, kwargs)
+
+    def _note_checked(
+        self, operator: Callable[..., object], args: Sequence[object], results: object
+    ) -> None:
+        result = results[0] if isinstance(results, tuple) and results else results
+        if isinstance(result, Tensor) and unread.may_raise(operator, args, result):
+            self.checked.append(result)
 
     def _fails(self, flags: Tensor) -> None:
         self.failures.append(flags.any(-1) if flags.dim() > 1 else flags)

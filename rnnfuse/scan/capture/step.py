@@ -18,7 +18,7 @@ from torch import Tensor, fx
 from rnnfuse import torch_private
 from rnnfuse.layer.tensors import is_plain
 from rnnfuse.scan.arguments import Pytree, split_result
-from rnnfuse.scan.capture import aten
+from rnnfuse.scan.capture import aten, unread
 from rnnfuse.scan.capture.checkpoints import inline_checkpoints
 from rnnfuse.scan.capture.floats import Floats, is_arithmetic
 from rnnfuse.scan.capture.interpreter import StepInterpreter, concrete, example_of
@@ -224,11 +224,14 @@ class CapturedStep:
                 tensors["arguments"][k] = next(given)
             placeholders = _taken(self._places, tensors)
             tensors["outputs"] = interpreter.run_step(placeholders, arguments, list(given))
-            return _taken(self._next_states + self._results, tensors) + interpreter.failures
+            returned = _taken(self._next_states + self._results, tensors)
+            return returned + interpreter.failures + interpreter.checked
 
         operands = states + inputs + externals + floats
         traced, draws = aten.trace(step, operands, functions=interpreter.functions)
-        results = [node for node in traced if node is not None]
+        nodes = [node for node in traced if node is not None]
+        split = len(nodes) - len(interpreter.checked)
+        results = nodes[:split] + unread.flags(nodes[split:], nodes[:split])
         returned = len(states) + len(self._results)
         return Graph(
             states=states,
@@ -339,7 +342,7 @@ def _parts(state: Pytree, stepped: object) -> list[Tensor]:
 
 def _indexes_batch(graph: Graph) -> bool:
     """Tracing may have turned a place counted from the batch's end into one from its start."""
-    for node in ancestry(graph.next_states + graph.outputs):
+    for node in ancestry(graph.next_states + graph.outputs + graph.failures):
         if node.name in ("slice", "select", "slice_scatter"):
             dim, *places = [arg for arg in node.args if not isinstance(arg, Node)] or [0]
             places = [k for k in places[:2] if k and 0 < k < node.args[0].shape[dim]]

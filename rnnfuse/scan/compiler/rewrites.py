@@ -183,6 +183,12 @@ def _softmax(x: Tensor, dim: int, to_float: bool) -> Tensor:
     return powers / powers.sum(dim, True)
 
 
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Attention's: a row that is masked whole gives zeros."""
+    is_masked = detached(x).amax(dim, True) == -torch.inf
+    return torch.where(is_masked, 0, torch.where(is_masked, 0, x).softmax(dim))
+
+
 def _log_softmax(x: Tensor, dim: int, to_float: bool) -> Tensor:
     shifted = x - _peak(x, [dim])
     return shifted - shifted.exp().sum(dim, True).log()
@@ -320,6 +326,7 @@ _REWRITES: dict[str, Rewrite] = {
     "native_group_norm": _group_norm,
     "cumsum": _cumsum,
     "_softmax": _softmax,
+    "_safe_softmax": _safe_softmax,
     "_log_softmax": _log_softmax,
     "logsumexp": _logsumexp,
     "amax": _amax,

@@ -157,7 +157,7 @@ class _Prepared:
         results = launch(Batch(given.steps, size, lengths=given.lengths), tensors)
         sequences, slots = results[: launch.sequences], results[launch.sequences :]
         if kernel._nan_flag is not None and slots[kernel._nan_flag].sum().isnan():
-            raise NeedsLoop("a value is not finite, and a kernel would spread it too far")
+            raise NeedsLoop("a value is not finite, and a kernel would spread it differently")
         if fills:
             sequences = [given.filled(sequence) for sequence in sequences]
         return Computed(

@@ -37,8 +37,10 @@ def check(program: Program, found: Found, given: Arguments, settings: Settings) 
         try:
             actual = sample.outcome(sample.run_program)
             expected = sample.outcome(sample.run_captured)
-        except (NeedsLoop, IndexError):
-            continue  # the step is not defined for these values
+        except (NeedsLoop, IndexError) as error:
+            if error.__cause__ and sample.is_defined():
+                raise error.__cause__ from None  # of the program, and not of these values
+            continue
         problem, compared = sample.difference(actual, expected), compared + 1
         if not problem:
             return
@@ -118,6 +120,14 @@ class _Sample:
         scanned = loop.run(step, given)
         return scanned.final + scanned.outputs
 
+    def is_defined(self) -> bool:
+        """Whether the captured graph takes these values."""
+        try:
+            self.outcome(self.run_captured)
+        except (RuntimeError, IndexError):
+            return False
+        return True
+
     def outcome(
         self, run: Callable[[Sequence[Tensor]], list[Tensor]], tensors: Sequence[Tensor] = ()
     ) -> Outcome:
@@ -163,11 +173,12 @@ class _Sample:
                 return f"{name} has another shape or dtype"
             if name.startswith("gradient"):  # the loop also multiplies zeros by infinite slopes
                 have = torch.where(want.isnan(), want, have)
-            scale = _norm(want)
-            if name.startswith("gradient"):  # one that should be zero is all rounding error
-                scale += 1e-2 * max(
-                    _norm(t) for k, t in expected.items() if k.startswith("gradient")
-                )
+                others = [t for k, t in expected.items() if k.startswith("gradient")]
+            else:
+                others = self._tensors[: len(self._given.init.tensors)]
+            # A value that cancels to zero is all rounding error of the larger ones that it is from.
+            larger = [_norm(t.detach()) for t in others if t.is_floating_point()]
+            scale = _norm(want) + 1e-2 * max(larger, default=0)
             allowed = min(_TOLERANCE * self._rounding, 0.05) * scale
             if _distance(have, want) > allowed:
                 nudged = nudged or self.outcome(

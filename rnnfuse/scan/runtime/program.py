@@ -176,16 +176,20 @@ class Program:
             inputs = [given.filled(x) for x in inputs]
         nodes = graph.states + graph.inputs + graph.draws + graph.externals
         known = dict(zip(nodes, (*states, *inputs, *externals), strict=True))
-        if self._constants:
-            known.update(
-                zip(self._constants, self._compute_constants(batch, *externals), strict=True)
-            )
-        finals = self._run_counters(given, batch, known, externals) if self._counters else {}
-        self._run_before(batch, known)
+        finals = {}
+        if self._constants or self._counters or self.before:
+            with _leaving_errors_to_the_loop():
+                constants = self._compute_constants(batch, *externals) if self._constants else []
+                known.update(zip(self._constants, constants, strict=True))
+                if self._counters:
+                    finals = self._run_counters(given, batch, known, externals)
+                self._run_before(batch, known)
         computed = kernel(given, known, fills=bool(self.after))
         finals.update(zip(self._rest.states, computed.final, strict=True))
         known.update(zip(self.kernel.returned, computed.sequences, strict=True))
-        self._run_after(batch, known)
+        if self.after:
+            with _leaving_errors_to_the_loop():
+                self._run_after(batch, known)
         if any(known[flags].any() for flags in graph.failures):
             raise NeedsLoop("a value is outside of what an operator takes")
 
@@ -266,6 +270,16 @@ class _OverTime:
         if self._wanted:
             results = self._function(batch, *[known[node] for node in self._given])
             known.update(zip(self._wanted, results, strict=True))
+
+
+@contextmanager
+def _leaving_errors_to_the_loop() -> Iterator[None]:
+    """Operators run in another order here, so the loop may meet a different error first."""
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        headline = str(error).partition("\n")[0]
+        raise NeedsLoop(f"an operator failed over all steps at once ({headline})") from error
 
 
 @contextmanager

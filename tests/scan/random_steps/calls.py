@@ -1,7 +1,6 @@
 """The tensors and options of the calls that a random step gets."""
 
 import random
-import re
 from dataclasses import dataclass, replace
 
 import torch
@@ -93,9 +92,6 @@ def tensors_of(step, call):
     if call.values == "not finite":
         declared = draw.choice([x for x in step.states + step.inputs if x.dtype.is_floating_point])
         bad = draw.choice([torch.nan, torch.inf, -torch.inf])
-        if re.search(r"@ w\d+ @ w", step.source):
-            # `x @ (a @ b)`, which is computed for `x @ a @ b`, may keep an infinity from being NaN.
-            bad = torch.nan
         _plant(bad, tensors[declared.name], declared in step.inputs, call, draw)
 
     for name, tensor in tensors.items():

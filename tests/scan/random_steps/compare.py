@@ -47,7 +47,7 @@ def run_step(seed, calls, report):
     for call in calls_of(step, calls):
         with overruled(seed), _watching() as (passes, refusals):
             actual = _outcome(rnnfuse.scan, step, call, scope)
-        faults = [message for message in refusals if REPORT_IT in message]
+        faults = [message for message in refusals if REPORT_IT in message or "failed" in message]
         problem = faults[0] if faults else _difference(actual, step, call, scope)
         if not (problem or passes or refusals or actual.error):
             problem = "no kernel ran, and nothing warned of that"
@@ -219,6 +219,9 @@ def _rounded_otherwise(step, call, scope):
 
     # Kernels compute a 16-bit step in float32.
     outcomes = [_outcome(_loop, step, call, scope, in_float32=True)]
+    # oneDNN's GELU of infinity is NaN, and ATen's own is not.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        outcomes.append(_outcome(_loop, step, call, scope))
     for seed in range(_ROUNDINGS):
         with OtherRounding(seed) as rounding:
             outcomes.append(_outcome(rounding_loop, step, call, scope))

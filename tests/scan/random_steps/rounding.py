@@ -12,7 +12,8 @@ class OtherRounding(TorchDispatchMode):
     """Replaces the last bits of every inexact result, as a function of its other bits.
 
     Equal values stay equal, and short ones such as 0.5 stay exact. So a tie remains a tie, and a
-    wrong gradient at a tie is not taken for rounding.
+    wrong gradient at a tie is not taken for rounding. Only inexact sums may also move apart, since
+    another order of their terms would part them too.
     """
 
     def __init__(self, seed):
@@ -32,12 +33,20 @@ class OtherRounding(TorchDispatchMode):
                 # A chain of products gives NaN or infinity, depending on which is taken first.
                 result.masked_fill_(result.isnan(), torch.inf if self.seed % 2 else torch.nan)
             self._replace_last_bits(result)
+            if name in _SUMS and not is_exact and self.seed >= 4:
+                self._move_apart(result)
         return results
 
     def _move_cancelled(self, result):
         """Terms that cancel leave zero or a small error, depending on their order."""
         eps = torch.finfo(result.dtype).eps
         result.masked_fill_(result.abs() < 4 * eps, (self.seed % 3 - 1) * eps)
+
+    def _move_apart(self, result):
+        generator = torch.Generator().manual_seed(self.seed)
+        flips = torch.randint(2, result.shape, generator=generator) * _is_inexact(result)
+        flips *= 1 if result.element_size() == 2 else 16  # above what later operators replace
+        _bits(result).bitwise_xor_(flips.to(_bits(result).dtype))
 
     def _replace_last_bits(self, result):
         bits, last = _bits(result), 1 if result.element_size() == 2 else 7

@@ -453,12 +453,6 @@ GENERAL = [
     _group(4, 1, _SAMPLES),
 ]
 
-# These raise on some values, as indices do.
-CHECKED = {
-    *("bernoulli", "normal", "inv", "inverse", "solve"),
-    *("Bernoulli", "Normal", "Categorical", "OneHotCategoricalStraightThrough"),
-}
-
 MASKS = [
     *("({a} > 0)", "({a} <= 0.5)", "({a} >= {b})", "({a} == {b})", "({a} != 0)", "({b} < {f})"),
     *("(({a} > 0) & ({b} < 0.5))", "(~({a} < 0) | ({b} > 1))", "(({a} > 0) ^ ({b} > 0))"),

@@ -88,7 +88,6 @@ class _Writer:
             self._operation(groups)
         named = [*self.values[-3:], *self.values, *self.masks, *self.indices]
         outputs = [draw.choice(named) for _ in range(draw.choice([0, 1, 1, 1, 2, 3]))]
-        outputs += self._unread_checks(following + outputs)
 
         tensors = [value for value in self.scope.values() if isinstance(value, torch.Tensor)]
         dtypes = {t.dtype for t in tensors if t.is_floating_point()}
@@ -97,19 +96,6 @@ class _Writer:
         step.rounding = max(torch.finfo(dtype).eps for dtype in dtypes)
         step.source = self._source(following, outputs)
         return step
-
-    def _unread_checks(self, results):
-        """Values that nothing reads, of lines that may raise. A compiler is free to drop those."""
-        read, unread = set(re.findall(r"\w+", " ".join(results))), []
-        for line in reversed(self.lines):
-            words = re.findall(r"\w+", line)
-            name = next(word for word in words if word[-1].isdigit())
-            may_raise = set(words) & {*self.indices, *templates.CHECKED}
-            if may_raise and name not in read:
-                unread.append(name)
-            if may_raise or name in read:
-                read.update(words)
-        return unread
 
     def _source(self, following, outputs):
         def listed(names):

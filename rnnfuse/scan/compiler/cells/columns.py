@@ -69,6 +69,7 @@ class Matmul(Block):
     weight: Node  # [..., height, depth], or transposed
     transposed: bool
     matrices: np.ndarray  # [groups]
+    is_folded: bool  # whether it stands for several products, as `folding.py` makes it
 
     @property
     def height(self) -> int:
@@ -252,13 +253,15 @@ class ColumnGraph:
             codes = self._codes(operand).swapaxes(-1, -2) if flipped else self._codes(operand)
             inner = self._inner(codes)
         depth, height = codes.shape[-1], node.shape[-2 if flipped else -1]
+        is_folded = any(weight is product.args[-1] for product in self._replacements.values())
         weight, transposed, matrices = _matrices(weight, not flipped)
         if weight.varies == Varies.NEVER:
             ids, inner = self._arranged(codes, node, inner, depth)
             by_row = self._by_row(np.broadcast_to(matrices, codes.shape[:-1]), inner // depth)
             if (by_row == by_row[0]).all():
                 groups = ids.reshape(-1, depth)
-                block = Matmul(len(groups) * height, groups, weight, transposed, by_row[0])
+                size = len(groups) * height
+                block = Matmul(size, groups, weight, transposed, by_row[0], is_folded)
                 result = Columns(self.add(block), inner // depth * height)
                 spread = self._spread(result, (*codes.shape[:-1], height))
                 return self._arranged(spread.swapaxes(-1, -2), node) if flipped else result

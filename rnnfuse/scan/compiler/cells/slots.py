@@ -85,7 +85,7 @@ class Recurrence:
         self._totals: dict[int, Value] = {}
         self._masks: dict[int, Value] = {}
         self._states: list[Value] = []
-        self._meet_zeros: dict[Value, None] = {}  # operands of products with zeros of our making
+        self._must_be_finite: dict[Value, None] = {}  # see `_carry_nan_flag`
         self._held: dict[Block, list[int]] = {}
         kept = [self._tiles(np.arange(s.first, s.first + s.size)) for s in graph.states]
         written = [self._tiles(ids) for ids in outputs]
@@ -103,7 +103,7 @@ class Recurrence:
         self.carried = [Carried(holders.get(value), value) for value in returned]
         others = [state for state in following if state not in dict(self.carried)]
         self.carried += [Carried(state, following[state]) for state in others]
-        self.nan_flag = self._carry_nan_flag() if self._meet_zeros else None
+        self.nan_flag = self._carry_nan_flag() if self._must_be_finite else None
         self.outputs = [_places_in_slots(tiles, returned, width) for tiles in written]
         self.finals = [
             _places_in_slots(tiles, [now for now, _ in self.carried], width) for tiles in kept
@@ -118,11 +118,12 @@ class Recurrence:
 
     def _carry_nan_flag(self) -> int:
         """Heads and `cumsum` become dense products, whose zeros would spread an infinity or NaN
-        further than the loop does. The slot at the returned place turns NaN if that may have been.
+        further than the loop does. A folded product gives an infinity where the loop gives NaN.
+        The slot at the returned place turns NaN if either may have happened.
         """
         block = self._constant(torch.zeros(self.width, device=self._graph.device))
         flag = now = self.pool.value("state", (), SlotSource(block, tuple(range(self.width))))
-        for operand in self._meet_zeros:
+        for operand in self._must_be_finite:
             flag = self.pool.value("apply", (flag, operand), _ADD_IF_NOT_FINITE)
         self.carried.append(Carried(now, flag))
         return len(self.carried) - 1
@@ -183,11 +184,15 @@ class Recurrence:
                 known += places.tolist()
             elif np.isin(places // depth, wanted).any():
                 fed = self._masked(self._slot(operand[places]), len(places))
-                if len({*wanted, *(places // depth)}) > 1 or block.weight.name == "triu":
-                    self._meet_zeros[fed] = None
+                has_zeros = len({*wanted, *(places // depth)}) > 1 or block.weight.name == "triu"
+                if has_zeros or block.is_folded:
+                    self._must_be_finite[fed] = None
                 yield self.pool.value("product", (fed,), piece(tuple(places.tolist())))
         if known:  # this part of the product need not wait for the state
-            yield self.pool.value("input", (), piece(tuple(sorted(known))))
+            projected = self.pool.value("input", (), piece(tuple(sorted(known))))
+            if block.is_folded:
+                self._must_be_finite[projected] = None
+            yield projected
 
     def _total(self, block: RowReduction, row: int) -> Value:
         if block.first + row not in self._totals:

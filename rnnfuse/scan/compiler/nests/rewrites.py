@@ -226,12 +226,6 @@ def _inverse(a: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     return _eliminated(a, torch.eye(a.shape[-1], dtype=a.dtype, device=a.device))
 
 
-def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Attention's: a row that is masked whole gives zeros."""
-    is_masked = detached(x).amax(dim, True) == -torch.inf
-    return torch.where(is_masked, 0, torch.where(is_masked, 0, x).softmax(dim))
-
-
 _REWRITES: dict[str, Rewrite] = {
     "index_put": _put,
     "scatter": _scatter,
@@ -248,5 +242,4 @@ _REWRITES: dict[str, Rewrite] = {
     "convolution": _convolution,
     "_linalg_solve_ex": _solve,
     "linalg_inv_ex": _inverse,
-    "_safe_softmax": _safe_softmax,
 }

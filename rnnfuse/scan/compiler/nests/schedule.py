@@ -140,7 +140,7 @@ class Schedule:
         element = Element(target, body.composed(piece.indices, at))
         return Statement(
             loops=loops,
-            tiled=target.tiled or piece.value.tiled,
+            tiled=piece.value.tiled or TILE in _loops_of(element),
             body=list(body.terms.values()),
             result=result,
             target=element,
