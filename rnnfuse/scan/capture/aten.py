@@ -196,7 +196,7 @@ class _Converter:
     def _promoted(self, args: tuple[object, ...], example: Any) -> tuple[object, ...]:
         """A 0-d tensor does not widen a result, but a sequence of them would. So it is cast.
 
-        Under `vmap`, a number beside a 0-d integer would take its type: a byte over 256 is infinite.
+        Under `vmap`, a number beside a 0-d integer takes its type: a byte over 256 is infinite.
         """
         wide = [arg for arg in args if isinstance(arg, Node) and arg.shape]
         wide = [arg for arg in wide if arg.dtype != torch.bool]

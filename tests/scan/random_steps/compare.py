@@ -11,6 +11,7 @@ from types import ModuleType
 from unittest import mock
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rnnfuse
 from rnnfuse.scan.runtime import check
@@ -219,8 +220,8 @@ def _rounded_otherwise(step, call, scope):
 
     # Kernels compute a 16-bit step in float32.
     outcomes = [_outcome(_loop, step, call, scope, in_float32=True)]
-    # oneDNN's GELU of infinity is NaN, and ATen's own is not.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+    # oneDNN's GELU and flash attention treat infinities and NaN otherwise than ATen's plain forms.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH):
         outcomes.append(_outcome(_loop, step, call, scope))
     for seed in range(_ROUNDINGS):
         with OtherRounding(seed) as rounding:
