@@ -247,9 +247,23 @@ def without_saved_tensor_hooks() -> AbstractContextManager[object]:
 # Capturing a step.
 
 
-def run_only(function: Function) -> Function:
-    """Runs what Dynamo has compiled for this function if its guards match, and compiles nothing."""
-    return import_module("torch._dynamo").run(function)
+def run_only(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Runs what Dynamo has compiled for this function if its guards match, and compiles nothing.
+
+    `torch._dynamo.run` does the same, with 10 µs of bookkeeping that only a real graph needs.
+    """
+    hooks = import_module("torch._dynamo.eval_frame")
+    set_callback, skip_guards = hooks.set_eval_frame, hooks.set_skip_guard_eval_unsafe
+
+    def run(*arguments: object) -> Result:
+        skipped, callback = skip_guards(False), set_callback(False)
+        try:
+            return function(*arguments)
+        finally:
+            set_callback(callback)
+            skip_guards(skipped)
+
+    return run
 
 
 @contextmanager
@@ -276,6 +290,7 @@ def dynamo_settings(recompile_limit: int, specialize_float: bool) -> Iterator[No
         # Both lengthen a capture. Operators on symbolic sizes rarely hit that cache.
         "fake_tensor_cache_enabled": False,
         "run_gc_after_compile": False,
+        "record_runtime_overhead": False,  # a profiler's range, which costs every call 3 µs
     }
     _let_gru_cells_be_traced()
     # A process's first `torch.compile` turns this off for good. Here it is put back, and the

@@ -39,17 +39,20 @@ RNNFUSE_EACH(library_sin, __builtin_sin)
 RNNFUSE_EACH(library_cos, __builtin_cos)
 #undef RNNFUSE_EACH
 
+// The constraint of an `asm` operand that stays in its floating-point register.
+#if defined(__x86_64__)
+#define RNNFUSE_IN_REGISTER "+v"
+#elif defined(__aarch64__)
+#define RNNFUSE_IN_REGISTER "+w"
+#else
+#define RNNFUSE_IN_REGISTER "+m"
+#endif
+
 // Rounded as PyTorch rounds it. Fused with a following sum, a * a - a * a would not be zero.
 template <class V>
 RNNFUSE_INLINE V mul(V a, V b) {
   V product = a * b;
-#if defined(__x86_64__)
-  asm("" : "+v"(product));
-#elif defined(__aarch64__)
-  asm("" : "+w"(product));
-#else
-  asm("" : "+m"(product));
-#endif
+  asm("" : RNNFUSE_IN_REGISTER(product));
   return product;
 }
 

@@ -81,6 +81,13 @@ RNNFUSE_INLINE void add_to(T* to, Vec<T> value) {
   write<kCount, kStride>(to, read<kCount, kStride>(to) + value);
 }
 
+// Of scalars. Both are computed first, or the compiler would branch on data, and mispredict.
+template <class T>
+RNNFUSE_INLINE T blend(bool condition, T then, T otherwise) {
+  asm("" : RNNFUSE_IN_REGISTER(then), RNNFUSE_IN_REGISTER(otherwise));
+  return condition ? then : otherwise;
+}
+
 // Reductions.
 
 struct Sum {

@@ -77,7 +77,9 @@ class _Sample:
             self._given.lengths = (first.lengths - shorter).clamp(min=0)
         graph = program.graph
         nodes = ancestry(graph.states + graph.next_states + graph.outputs)
-        floating = [n.dtype for n in nodes if n.dtype.is_floating_point and n.varies]
+        # A weight's gradient is rounded to its own type, even if all that varies is more precise.
+        rounded = [n for n in nodes if n.varies or (n.requires_grad and torch.is_grad_enabled())]
+        floating = [n.dtype for n in rounded if n.dtype.is_floating_point]
         self._rounding = max(torch.finfo(dtype).eps for dtype in floating or [torch.float64])
         if settings.allows_tf32:
             self._rounding = max(self._rounding, torch.finfo(torch.float16).eps)

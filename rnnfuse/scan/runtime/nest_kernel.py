@@ -27,6 +27,7 @@ from rnnfuse.torch_private import any_requires_grad, bare_apply
 
 _WORTH_COMPILING = 1.5  # how much faster another tiling must be than one that is compiled
 _WORTH_A_THREAD = 2e-5  # seconds of work
+_HUGE_PAGE = 2 << 20  # bytes
 
 
 class PlannedKernel:
@@ -122,7 +123,8 @@ Compiled = TypeVar("Compiled", bound=_CompiledPasses)
 def _empty(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Faulting in small pages would take longer than a narrow step's kernel."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    prefer_huge_pages([tensor])
+    if tensor.nbytes > _HUGE_PAGE:
+        prefer_huge_pages([tensor])
     return tensor
 
 
@@ -137,18 +139,13 @@ def _admitted_operands(tensors: list[Tensor]) -> Sequence[Tensor]:
     return tensors
 
 
-class _Argument(NamedTuple):
-    """As in csrc/cpu/nest_call.h."""
-
-    address: int
-    thread_bytes: int = 0
-    is_batch_first: bool = False
+# An `Argument` of csrc/cpu/nest_call.h: the address, `thread_bytes` and `is_batch_first`.
+_Argument = tuple[int, int, bool]
 
 
 def _shared(tensor: Tensor | None) -> _Argument:
-    if tensor is None:
-        return _Argument(0)
-    return _Argument(tensor.data_ptr(), 0, not tensor.is_contiguous())
+    """The one copy of a tensor that all threads use."""
+    return (0, 0, False) if tensor is None else (tensor.data_ptr(), 0, not tensor.is_contiguous())
 
 
 class _Layout:
@@ -257,7 +254,7 @@ class PreparedPlan(ABC, Generic[Compiled]):
         read += [upstream[slot] for slot, _ in backward.state_grads + backward.output_grads]
         written = {slot: given[slot] for slot, _ in backward.state_grads + backward.operand_grads}
         sums = self._run_backward(compiled, steps, read, written, saved)
-        totals = {slot: part[0] if len(part) == 1 else part.sum(0) for slot, part in sums.items()}
+        totals = {slot: p.sum(0) if p.shape[0] > 1 else p[0] for slot, p in sums.items()}
         return [totals.get(slot) for slot in given]
 
     @abstractmethod
@@ -320,7 +317,8 @@ class PreparedNests(PreparedPlan[_Compiled]):
             else:  # threads that may add to the same place each get a copy
                 is_apart = len(slot.outer) == len(plan.axes) - 1 and group == self._tiles
                 sums[slot] = like.new_zeros(1 if is_apart else threads, *like.shape)
-            places.append(_Argument(sums[slot].data_ptr(), like.nbytes * (len(sums[slot]) > 1)))
+            thread_bytes = like.nbytes if sums[slot].shape[0] > 1 else 0
+            places.append((sums[slot].data_ptr(), thread_bytes, False))
         self._run(compiled, 1, steps, (threads, group), places, saved)
         return sums
 

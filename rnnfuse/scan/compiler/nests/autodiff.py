@@ -45,8 +45,8 @@ class Variable:
 class Recorder:
     """The differentiable form of each operator."""
 
-    def __init__(self) -> None:
-        self.ops = Ops()
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
 
     def constant(self, value: Op) -> Variable:
         return Variable(value, value.tiled)

@@ -8,12 +8,14 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from rnnfuse.scan.compiler.expressions import SELECTIONS
 from rnnfuse.scan.compiler.nests.ir import MAY_FAIL, Index, Op
 from rnnfuse.scan.compiler.nests.layout import NestTiling, address, choose_nest
 from rnnfuse.scan.compiler.nests.schedule import Element, Statement, Term
 
 _INFIX = {"add": "+", "sub": "-", "int_and": "&", "int_or": "|", "int_xor": "^"}
 _INFIX |= {"int_less": "<", "int_equal": "=="}
+_SCALAR_PRIMITIVES = {"load", "number", "add", "sub", "mul", "div", *SELECTIONS}
 
 
 class _Run(NamedTuple):
@@ -48,6 +50,9 @@ class NestPrinter:
         )
         self._kept = unblocked + blocked
         self._reduced.sort(key=lambda loop: loop == self._nest.vector)
+        # In vectors, a recurrence of one number would wait for a broadcast after each statement.
+        is_plain = all(term.op in _SCALAR_PRIMITIVES for term in statement.body)
+        self._is_scalar = is_plain and self._nest.vector is None and not self._reduced
 
     def lines(self) -> list[str]:
         lines = []
@@ -135,20 +140,25 @@ class NestPrinter:
     def _body(self, lanes: int, only: set[Term] | None = None) -> Iterator[str]:
         for term, name in self._terms.items():
             if only is None or term in only:
-                of_type = "Index" if term.is_integer else "V"
+                of_type = "Index" if term.is_integer else "T" if self._is_scalar else "V"
                 yield f"const {of_type} {name} = {self._expression(term, lanes)};"
 
     def _expression(self, term: Term, lanes: int) -> str:
         args = [self._terms[arg] for arg in term.args]
         if term.op == "load":
             pointer, stride = self._pointer(term.data)
-            return f"*({pointer})" if term.is_integer else f"read<{lanes}, {stride}>({pointer})"
+            is_scalar = term.is_integer or self._is_scalar
+            return f"*({pointer})" if is_scalar else f"read<{lanes}, {stride}>({pointer})"
         if term.op == "number":
-            return f"broadcast(T({_literal(float(term.data))}))"
+            number = f"T({_literal(float(term.data))})"
+            return number if self._is_scalar else f"broadcast({number})"
         if term.op == "integer":
             return f"Index({term.data % 2**64}ull)"
         if term.op == "to_float":
             return f"broadcast(T({args[0]}))"
+        if term.op in SELECTIONS and self._is_scalar:
+            left, right, then, otherwise = args
+            return f"blend({left} {SELECTIONS[term.op]} {right}, {then}, {otherwise})"
         if term.op in _INFIX:
             return f" {_INFIX[term.op]} ".join(args)
         return f"{term.op}({', '.join(args + ['failed'] * (term.op in MAY_FAIL))})"
@@ -158,6 +168,8 @@ class NestPrinter:
         pointer, stride = self._pointer(statement.target)
         if statement.result.is_integer:
             return f"*({pointer}) = {value};"
+        if self._is_scalar:
+            return f"*({pointer}) {'+=' if statement.accumulates else '='} {value};"
         verb = "add_to" if statement.accumulates else "write"
         return f"{verb}<{lanes}, {stride}>({pointer}, {value});"
 

@@ -19,7 +19,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from rnnfuse.scan.compiler.expressions import Pool, Value
+from rnnfuse.scan.compiler.expressions import INFIX, SELECTIONS, Pool, Value
 
 Shape = tuple[int, ...]
 
@@ -101,6 +101,31 @@ def memory_of(op: Op) -> Op:
 
 class Ops(Pool):
     """Makes operators. Equal ones are one object, so nothing is computed twice."""
+
+    def __init__(self, is_serial: bool) -> None:
+        """A step `is_serial` if it has too few values to keep a core busy, so latency decides."""
+        super().__init__()
+        self._is_serial = is_serial
+
+    def compute(self, op: str, *given: Value | float) -> Value:
+        """In a serial step, `where(c, a, b) * x` becomes `where(c, a * x, b * x)`.
+
+        The result is the same, and the arithmetic no longer waits for the comparison.
+        """
+        if not (self._is_serial and op in INFIX):
+            return super().compute(op, *given)
+        args = list(map(self.lift, given))
+        selections = [arg for arg in args if arg.op in SELECTIONS]
+        conditions = {(each.op, *each.args[:2]) for each in selections}
+        is_nested = any(side.op in SELECTIONS for each in selections for side in each.args[2:])
+        if len(conditions) != 1 or is_nested:
+            return super().compute(op, *args)
+        ((selection, *compared),) = conditions
+        then, otherwise = (
+            self.compute(op, *(arg.args[side] if arg in selections else arg for arg in args))
+            for side in (2, 3)
+        )
+        return super().compute(selection, *compared, then, otherwise)
 
     def value(self, op: str, args: tuple[Any, ...] = (), data: Hashable = None) -> Op:
         """An elementwise one. Its arguments are constants, or all of one shape."""

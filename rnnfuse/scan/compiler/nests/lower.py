@@ -16,7 +16,7 @@ from rnnfuse.scan.compiler import pointwise
 from rnnfuse.scan.compiler.nests import integers
 from rnnfuse.scan.compiler.nests.autodiff import Recorder, Variable
 from rnnfuse.scan.compiler.nests.axes import Choice, Pattern, axes_in, inner_shape, plain, regrouped
-from rnnfuse.scan.compiler.nests.ir import Index, Indices, Op, identity, split_indices
+from rnnfuse.scan.compiler.nests.ir import Index, Indices, Op, Ops, identity, split_indices
 from rnnfuse.scan.compiler.nests.rewrites import is_row_numbers, multiplies_an_embedding
 from rnnfuse.scan.compiler.pointwise import Operand
 from rnnfuse.scan.compiler.precision import Precision
@@ -45,7 +45,8 @@ class Lowering:
     def __init__(
         self, choice: Choice, precision: Precision, rewritten: Callable[[Node], Any]
     ) -> None:
-        self.recorder, self.leaves = Recorder(), dict[Leaf, Variable]()
+        is_serial = not choice.axes and all(state.shape.numel() == 1 for state in choice.patterns)
+        self.recorder, self.leaves = Recorder(Ops(is_serial)), dict[Leaf, Variable]()
         self._ops, self._precision, self._rewritten = self.recorder.ops, precision, rewritten
         self._tile = choice.axes[-1] if choice.axes else None
         self._lowered: dict[tuple[Node, Pattern | None], Lowered] = {}
