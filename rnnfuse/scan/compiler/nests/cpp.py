@@ -1,11 +1,11 @@
-"""One statement as a loop nest in C++, in the terms of `csrc/cpu/nests.h`.
+"""Statements as loop nests in C++, in the terms of `csrc/cpu/nests.h`.
 
 Only loop bounds, primitives and numbers are written, and so nothing of the user's text.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rnnfuse.scan.compiler.expressions import SELECTIONS
@@ -15,6 +15,7 @@ from rnnfuse.scan.compiler.nests.schedule import Element, Statement, Term
 
 _INFIX = {"add": "+", "sub": "-", "int_and": "&", "int_or": "|", "int_xor": "^"}
 _INFIX |= {"int_less": "<", "int_equal": "=="}
+_MOST_IN_ONE_NEST = 12  # statements. More would spill registers, and compile slowly.
 _SCALAR_PRIMITIVES = {"load", "number", "add", "sub", "mul", "div", *SELECTIONS}
 
 
@@ -36,7 +37,22 @@ def block(header: str, lines: Iterator[str] | list[str]) -> list[str]:
     return [f"{header} {{".lstrip(), *indented(lines), "}"]
 
 
-class NestPrinter:
+def nests(
+    statements: Iterable[Statement], tiling: NestTiling, name: Callable[[Op], str]
+) -> Iterator[list[str]]:
+    """Neighbours share a nest where they can, so that a value is still in its register."""
+    group: list[_NestPrinter] = []
+    for statement in statements:
+        printer = _NestPrinter(statement, tiling, name)
+        if group and not (len(group) < _MOST_IN_ONE_NEST and all(map(printer.may_join, group))):
+            yield group[0].lines(group[1:])
+            group = []
+        group.append(printer)
+    if group:
+        yield group[0].lines(group[1:])
+
+
+class _NestPrinter:
     def __init__(self, statement: Statement, tiling: NestTiling, name: Callable[[Op], str]) -> None:
         self._statement, self._tiling, self._name = statement, tiling, name
         self._nest = choose_nest(statement, tiling)
@@ -54,10 +70,34 @@ class NestPrinter:
         is_plain = all(term.op in _SCALAR_PRIMITIVES for term in statement.body)
         self._is_scalar = is_plain and self._nest.vector is None and not self._reduced
 
-    def lines(self) -> list[str]:
+    def may_join(self, earlier: "_NestPrinter") -> bool:
+        """Whether both have the same loops, and no iteration reads what another one writes."""
+        ours, theirs = self._nest, earlier._nest
+        if (ours.extents, ours.vector) != (theirs.extents, theirs.vector):
+            return False
+        return self._keeps_apart(earlier) and earlier._keeps_apart(self)
+
+    def _keeps_apart(self, other: "_NestPrinter") -> bool:
+        """Whether each iteration writes a place of its own, and `other` touches only that one."""
+        target = self._statement.target
+        if self._reduced or target.lookups or any(len(i.terms) > 1 for i in target.indices):
+            return False
+        memory, place = self._name(target.buffer), address(target, self._tiling)
+        touched = (*other._statement.reads, other._statement.target)
+        return all(
+            address(element, self._tiling) == place
+            for element in touched
+            if self._name(element.buffer) == memory
+        )
+
+    def lines(self, joined: Sequence["_NestPrinter"]) -> list[str]:
+        """The nest, with the `joined` statements after this one in its innermost loop."""
         lines = []
         for runs in itertools.product(*map(self._runs, self._kept)):
             inner = self._reduction(runs) if self._reduced else self._elementwise(runs)
+            if joined:
+                inner = block("", inner)
+                inner += [line for each in joined for line in block("", each._elementwise(runs))]
             for run in reversed(runs):
                 inner = self._loop(run, inner)
             lines += inner if runs else block("", inner)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from rnnfuse.scan.compiler.nests.cpp import NestPrinter, block, indented
+from rnnfuse.scan.compiler.nests.cpp import block, indented, nests
 from rnnfuse.scan.compiler.nests.ir import Op, memory_of
 from rnnfuse.scan.compiler.nests.layout import NestTiling, address, elements
 from rnnfuse.scan.compiler.nests.passes import ALIGNMENT, Lines, PassPrinter, Source
@@ -158,8 +158,7 @@ class _Printer(PassPrinter):
 
     def _statements(self, statements: Iterable[Statement]) -> list[str]:
         lines = []
-        for statement in statements:
-            nest = NestPrinter(statement, self.tiling, self._name).lines()
+        for nest in nests(statements, self.tiling, self._name):
             lines += ["apart([&] {", *indented(nest), "});"] if self._is_long else nest
         return lines
 
