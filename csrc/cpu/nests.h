@@ -278,7 +278,7 @@ struct Tile {
     store_members<true>(own, to, task.whole, task.count);
   }
 
-  // A tile's successive steps lie too far apart for the hardware to follow.
+  // A tile's successive steps lie too far apart for the hardware to follow, in stores as in loads.
   template <class T, class Task>
   static RNNFUSE_INLINE void prefetch(const T*, const T* from, const Task& task) {
     constexpr Index kBytes = kSize * kAfter * sizeof(T);

@@ -49,7 +49,7 @@ class PlannedKernel:
         if not estimator.training:
             return Cost(seconds_per_step=seconds)
         # Backward computes each step again, and once more if not every state is saved.
-        every = interval(self.plan, recompute=False)
+        every = interval(self.plan, recompute=False, batch=estimator.batch)
         moved = estimator.bytes(self.operands_that_vary() + self.returned, with_views=True)
         saved = estimator.bytes(self.graph.states) / every
         return Cost(0, seconds * (4 + (every > 1)), 0, saved + 2 * moved)
@@ -198,7 +198,7 @@ class PreparedPlan(ABC, Generic[Compiled]):
     def __init__(self, kernel: PlannedKernel, tile_size: int, settings: Settings) -> None:
         plan, batch = kernel.plan, settings.batch
         self._plan, self._settings, self.device = plan, settings, kernel.device
-        self._interval = interval(plan, settings.recompute)
+        self._interval = interval(plan, settings.recompute, batch)
         self.operands, self.states, self.outputs = (
             [_Layout(slot, batch, kernel.dtype, kernel.device) for slot in slots]
             for slots in (plan.operands, plan.states, plan.outputs)

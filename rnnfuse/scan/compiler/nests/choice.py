@@ -19,7 +19,9 @@ from rnnfuse.scan.unfusable import Unfusable
 _CYCLE = 1 / 3.5e9  # seconds
 _MOST_AXES = 3
 _FIRST_CACHE, _SECOND_CACHE = 32 << 10, 768 << 10  # bytes that a tile may count on
-_LONGEST_INTERVAL = 64
+_LONGEST_INTERVAL, _INTERVAL_IF_MEMORY_BOUND = 64, 16
+_FEWEST_TO_STREAM = 4096  # sequences or channels. The saved states of fewer stay in a cache.
+_WORK_OF_SAVING = 24  # vector instructions that take as long as a vector's way to memory and back
 
 
 class Sizes(NamedTuple):
@@ -111,10 +113,23 @@ def _cycles(plan: NestPlan, tiling: NestTiling, sizes: Sizes) -> float:
     return cycles
 
 
-def interval(plan: NestPlan, recompute: bool) -> int:
+def interval(plan: NestPlan, recompute: bool, batch: int = 1) -> int:
     """Every how many steps forward saves the state: so that it takes less than an input does."""
     moved = [slot.node.shape.numel() for slot in plan.operands + plan.outputs if slot.varies]
     ratio = sum(slot.node.shape.numel() for slot in plan.states) // max(moved, default=1)
     if recompute:
         return _LONGEST_INTERVAL
-    return min(2 * ratio, _LONGEST_INTERVAL) if ratio > 2 else 1
+    if ratio > 2:
+        return min(2 * ratio, _LONGEST_INTERVAL)
+    return _INTERVAL_IF_MEMORY_BOUND if _is_memory_bound(plan, batch) else 1
+
+
+def _is_memory_bound(plan: NestPlan, batch: int) -> bool:
+    """Whether a step is so wide and cheap that to repeat it costs less than to save its state."""
+    if math.prod(plan.axis_sizes(batch)) < _FEWEST_TO_STREAM:
+        return False
+    work = sum(
+        math.prod(statement.loops.values()) * layout.work_of_body(statement)
+        for statement in plan.passes(None).forward
+    )
+    return work <= _WORK_OF_SAVING * sum(state.size for state in plan.next_states)

@@ -154,7 +154,8 @@ class _Printer(PassPrinter):
         return [self._move("load", transfer, tensor)]
 
     def _store_result(self, transfer: Transfer, tensor: int) -> Lines:
-        return [self._move("store", transfer, tensor)]
+        ahead = 1 if transfer.slot.varies else 0
+        return [self._move("store", transfer, tensor), *self._prefetch(transfer, tensor, ahead)]
 
     def _statements(self, statements: Iterable[Statement]) -> list[str]:
         lines = []
@@ -258,7 +259,8 @@ class _Printer(PassPrinter):
 
     def _store_grad(self, transfer: Transfer, tensor: int) -> Lines:
         verb = "store" if has_one_writer(transfer.slot, self.plan) else "add"
-        return [self._move(verb, transfer, tensor)]
+        ahead = -1 if transfer.slot.varies else 0
+        return [self._move(verb, transfer, tensor), *self._prefetch(transfer, tensor, ahead)]
 
 
 def takes_batch_first(slot: TensorSlot) -> bool:

@@ -51,6 +51,12 @@ def cycles(statements: Sequence[Statement], tiling: NestTiling) -> float:
     return sum(choose_nest(statement, tiling).cycles for statement in statements)
 
 
+def work_of_body(statement: Statement) -> int:
+    """In vector instructions, for one iteration."""
+    computed = [term for term in statement.body if term.op not in ("load", *CONSTANTS)]
+    return sum(1 if term.is_integer else work_of(term.op) for term in computed)
+
+
 def choose_nest(statement: Statement, tiling: NestTiling) -> Nest:
     extents = dict(statement.loops)
     if statement.tiled and tiling.size > 1:
@@ -72,8 +78,7 @@ def _nest(
     lanes, kept = tiling.lanes, statement.target_loops
     counts = {k: -(-n // lanes) if k == vector else n for k, n in extents.items()}
     depth = math.prod(count for loop, count in counts.items() if loop not in kept)
-    computed = [term for term in statement.body if term.op not in ("load", *CONSTANTS)]
-    work = sum(1 if term.is_integer else work_of(term.op) for term in computed)
+    work = work_of_body(statement)
     blocked = _blocked(statement, tiling, counts, vector, work) if counts.keys() - kept else {}
 
     def access(element: Element) -> float:
