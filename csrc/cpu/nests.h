@@ -68,6 +68,10 @@ template <int kCount, Index kStride, class T>
 RNNFUSE_INLINE void write(T* to, Vec<T> value) {
   if constexpr (kStride == 1 && kCount == kLanes<T>) {
     store(to, value);
+#if defined(__AVX512F__)
+  } else if constexpr (kStride == 1 && (kCount & (kCount - 1)) != 0 && sizeof(T) == 4) {
+    __builtin_ia32_storeups512_mask(to, value, (1 << kCount) - 1);
+#endif
   } else if constexpr (kStride == 1 && kCount > 2) {
     __builtin_memcpy(to, &value, kCount * sizeof(T));
   } else {

@@ -73,7 +73,7 @@ def best_tiling(plan: NestPlan, dtype: torch.dtype, sizes: Sizes) -> NestTiling:
     accumulators = 24 if sizes.vector_bytes == 64 else 12
     tilings = [NestTiling(1, False, lanes, accumulators)]
     if plan.axes:
-        tilings += [NestTiling(rows, False, lanes, accumulators) for rows in (2, 3, 4, 8, 16)]
+        tilings += [NestTiling(rows, False, lanes, accumulators) for rows in (2, 3, 4, 5, 8, 16)]
         tilings += [NestTiling(lanes * n, True, lanes, accumulators) for n in (1, 2, 4, 16, 64)]
     return min(tilings, key=lambda tiling: estimate(plan, tiling, sizes))
 
