@@ -42,6 +42,7 @@ class Everything(Step):
         z = self.up(narrow.softmax(1)) + x.cos() * scalar
         z = (
             F.elu(z).atan()
+            + (z.tanh() / 4 - 0.5) % 1
             + F.softplus(h).log() * (z * z + 1) ** -0.7
             + (9 * x).round() * h.tanh() / 30
         )

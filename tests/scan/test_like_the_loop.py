@@ -666,3 +666,17 @@ def test_an_error_in_a_line_that_nothing_reads(unread, error, passes):
     xs[1][4, 1] = 3
     with pytest.raises(error):
         rnnfuse.scan(step, h, xs)
+
+
+@as_loop
+@pytest.mark.parametrize("scores_of", [torch.tanh, lambda h: h * 2, lambda h: (h + 1).view(2, 3)])
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_a_mask_that_autograd_does_not_see(scores_of, is_read_first):
+    def step(h, x):
+        scores = scores_of(h)
+        earlier = scores.sin() if is_read_first else x
+        scores.data.masked_fill_(x > 0, -0.5)
+        return scores * earlier, h
+
+    h, xs = leaf(2, 3), leaf(6, 2, 3)
+    same(lambda scan: grads(scan(step, h, xs)[0], h))

@@ -139,6 +139,11 @@ class Decoder(nn.Module):
         last = torch.stack([weights, last[:, 1] + weights], 1)
         return torch.bmm(weights[:, None], self.memory)[:, 0], last
 
+    def masked_in_place(self, query, last):
+        scores = F.linear(torch.tanh(self.memory + query[:, None]), self.score[None]).squeeze(-1)
+        scores.data.masked_fill_(~self.mask, -torch.inf)
+        return torch.bmm(scores.softmax(1)[:, None], self.memory)[:, 0], last
+
     def scaled(self, query, last):
         heads = self.memory.view(B, 9, 2, 4).transpose(1, 2)
         mask = self.mask[:, None, None]
@@ -184,6 +189,45 @@ def delay_lines():
     return step, rand(()), (randn(B, 5), torch.arange(B), randn(B, 40)), randn(T, B)
 
 
+def ring_with_one_pointer():
+    def step(delays, state, x):
+        ring, place = state
+        y = x + ring.gather(1, (place - delays) % 5)[:, 0] / 2
+        ring = ring.index_put((torch.arange(len(x)), place.expand(len(x))), y)
+        return (ring, (place + 1) % 5), y
+
+    return step, torch.randint(5, (B, 1)), (randn(B, 5), torch.tensor(0)), randn(T, B)
+
+
+def envelope():
+    def step(poles, level, x):
+        pole = torch.where(x < level, poles[0], poles[1])
+        level = pole * level + (1 - pole) * x
+        return level, level.relu() * 3 - x.clamp(0.2, 0.8)
+
+    return step, rand(2), randn(1), rand(T, 1)
+
+
+def oscillator():
+    def step(_, phase, frequency):
+        phase = (phase + frequency) % 6.25
+        return phase, phase.sin() * ((phase > 3).cumsum(1) < 2) + phase.norm(3, 1, True)
+
+    return step, (), rand(B, 4), 9 * randn(T, B, 4)
+
+
+def neighbours():
+    """Statements with the same loops, which read other places than the last one wrote."""
+
+    def step(_, state, x):
+        a, b = state
+        c = (a + x).tanh()
+        d = (c.mT * c + b.flip(-1)).sin()
+        return (d.flip(-2) * d + b, a.mT * c), d
+
+    return step, (), (randn(B, 19, 19), randn(B, 19, 19)), randn(T, B, 19, 19)
+
+
 def integers():
     def step(_, state, x):
         seed, small, flag = state
@@ -214,7 +258,10 @@ def wide_input():
 CASES = {
     **{f.__name__: f for f in (selective_scan, delta_rule, mlstm, crf, viterbi, mass_conserving)},
     **{f.__name__: f for f in (kalman, pivoting, greedy, delay_lines, integers, reservoirs)},
-    "wide_input": wide_input,
+    **{
+        f.__name__: f for f in (wide_input, ring_with_one_pointer, envelope, oscillator, neighbours)
+    },
+    "tacotron's mask": lambda: attention("masked_in_place"),
     "one sequence": lambda: selective_scan(batch=1),
     "kalman by inverse": lambda: kalman(inverts=True, size=4),
     "tacotron": lambda: attention("additive"),
@@ -278,7 +325,7 @@ def test_batch_first_inputs_are_read_in_place(size, across, axes, monkeypatch):
     monkeypatch.setattr(choice, "plans", plans)
     xs = rand(5, T, 21, 4).transpose(0, 1), randn(5, T, 21, 4).transpose(0, 1)
     check(step, rand(21, 4), randn(5, 21, 4), xs, reverse=True)
-    assert any(argument.is_batch_first for argument in arguments)
+    assert any(is_batch_first for _, _, is_batch_first in arguments)
 
 
 SAMPLERS = {
@@ -344,6 +391,28 @@ def test_a_matrix_state_is_not_kept_for_every_step():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         rnnfuse.scan(lambda *a: step(decay, *a), h.requires_grad_(), xs)
     assert max(tensor.nbytes for tensor in saved) <= 256 * h.nbytes / 4
+
+
+def test_a_wide_and_cheap_step_is_recomputed(nests):
+    step, weights, level, _ = reservoirs(5000)
+    check(step, weights, level, rand(37, 5000))
+    assert nests[-1]._interval == 16
+
+
+def test_lengths_with_a_counter_for_each_sequence():
+    def step(_, state, x):
+        return (state[0] / 2 + x, state[1] + 1), state[0]
+
+    init = randn(B, 5), torch.zeros(B, dtype=torch.int64)
+    check(step, (), init, randn(T, B, 5), reference=by_lengths, lengths=[T, 0, 4])
+
+
+@pytest.mark.parametrize("scale", [1e24, 1e-21])
+def test_the_gradient_of_an_inverse_at_an_extreme_scale(scale):
+    def step(_, h, x):
+        return torch.linalg.inv((h.tanh() / 3 + torch.eye(2, dtype=h.dtype)) * scale) * scale, h
+
+    check(step, (), randn(B, 2, 2), randn(T, B))
 
 
 def test_an_input_of_one_number_for_all_sequences():

@@ -72,7 +72,7 @@ UNFUSABLE = {
     "`batch_norm` mixes": lambda h, x: F.batch_norm(h, None, None, training=True) + x,
     "if h.sum.*reads a tensor's value": lambda h, x: h + x if h.sum() > 0 else h - x,
     "reads a tensor's value": lambda h, x: h * x[0].tolist()[0],
-    "`%` has no fused form": lambda h, x: (h + x) % 3,
+    "`lgamma` has no fused form": lambda h, x: (h + x).lgamma(),
     "depends on a tensor's values|reads a tensor": lambda h, x: h + x[x > 0].sum(),
     "`sort` has no fused form": lambda h, x: h.sort(1)[0] + x,
     "`poisson` draws": lambda h, x: torch.poisson(h.sigmoid()) + x,

@@ -254,8 +254,8 @@ class _Converter:
 
     def _draw(self, node: Node) -> Node:
         if node.varies != Varies.NEVER or node.requires_grad or node.is_tuple:
-            remedy = "Draw noise of a fixed distribution, and transform it."
-            raise node.refusal("draws from a distribution that depends on a tensor", remedy)
+            remedy = "Draw one sample at a time, or transform noise of a fixed distribution."
+            raise node.refusal("draws in a way that cannot be done before the first step", remedy)
         node.varies = Varies.WITH_INPUT
         self._draws.append(node)
         return node

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from rnnfuse.scan.capture.step import CapturedStep
 
 _MOST_CAPTURES = 64  # of one step's code. Guards are tried in turn, so they then start afresh.
+# How Dynamo fails on some uses of a symbolic float, as when a Function hands one to its backward.
+_SYMBOLIC_FLOAT_ERRORS = "lift_tracked_freevar|Argument 'item|Pending unbacked symbols"
 _KEEP_IN_STATE = "Carry it in the state as a tensor, or do that outside the step."
 
 # Called once Dynamo has traced a step. It says why what the step does in Python rules out a kernel.
@@ -45,7 +47,7 @@ class Examples(NamedTuple):
 
     state: Pytree
     x: Pytree
-    pytrees: tuple[object, object]
+    arguments: tuple[object, object, bool]  # of `_call_step`, after the step
 
 
 class _ThreadState(threading.local):
@@ -56,14 +58,16 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def _call_step(step: Step, state: object, x: object) -> tuple[object, object, object] | None:
+def _call_step(
+    step: Step, state: object, x: object, has_lengths: bool
+) -> tuple[object, object, object] | None:
     if not torch.compiler.is_dynamo_compiling():
         return None  # no guard has matched
     # The step gets copies, whose containers it may change.
     result = _copied(step(_copied(state), _copied(x)))
     torch_private.keep_unread_lookups()
     if isinstance(result, (tuple, list)) and len(result) == 2:
-        _tie_sizes(_tensors(state), _tensors(result[0]), _tensors(x))
+        _tie_sizes(_tensors(state), _tensors(result[0]), _tensors(x), has_lengths)
     # Returning the others makes each an argument of the graph, also if the step ignores it.
     return result, _copied(state), _copied(x)
 
@@ -78,14 +82,21 @@ def _tensors(pytree: object) -> list[Tensor]:
     return [pytree] if isinstance(pytree, Tensor) else []
 
 
-def _tie_sizes(states: list[Tensor], next_states: list[Tensor], inputs: list[Tensor]) -> None:
+def _tie_sizes(
+    states: list[Tensor], next_states: list[Tensor], inputs: list[Tensor], has_lengths: bool
+) -> None:
     """A comparison that holds makes Dynamo use one symbol for both sizes, and guard on that."""
     for state, following in zip(states, next_states):  # noqa: B905 (the loop reports a mismatch)
         if state.shape == following.shape:
             continue
-    matrices = [tensor for tensor in states + inputs if tensor.dim() > 1]
-    for tensor in matrices[1:]:
-        if tensor.shape[0] == matrices[0].shape[0]:
+    # A vector of floats may be a width that equals the batch by chance, unless `lengths` says not.
+    batched = [
+        tensor
+        for tensor in states + inputs
+        if tensor.dim() > 1 or (tensor.dim() and (has_lengths or not tensor.is_floating_point()))
+    ]
+    for tensor in batched[1:]:
+        if tensor.shape[0] == batched[0].shape[0]:
             continue
 
 
@@ -162,20 +173,19 @@ class Frame:
                 )
                 return _call(compiled, step, examples)
         except Exception as error:
-            # Dynamo fails on a symbolic float that a Function's forward only hands to its backward.
-            if specialize_float or "lift_tracked_freevar" not in str(error):
+            if specialize_float or not re.search(_SYMBOLIC_FLOAT_ERRORS, str(error)):
                 raise
         return self._compile(step, examples, specialize_float=True)
 
 
 def _call(
-    function: Callable[[Step, object, object], object], step: Step, examples: Examples
+    function: Callable[..., object], step: Step, examples: Examples
 ) -> tuple[Found | None, Any]:
     # rnnfuse's own cells are captured as the PyTorch operators that define them.
     settings = selection.current.forced, reporting.current.dry_run
     selection.current.forced, reporting.current.dry_run = selection.REFERENCE, None
     try:
-        result = function(step, *examples.pytrees)
+        result = function(step, *examples.arguments)
         return _thread.found, result
     finally:
         selection.current.forced, reporting.current.dry_run = settings
@@ -260,7 +270,8 @@ def _new_examples(given: Arguments) -> Examples:
     # Any state may come to require a gradient after some steps.
     state = given.init.with_tensors([like(part, True) for part in given.init.tensors])
     x = given.xs.with_tensors([like(one_step(x), x.requires_grad) for x in given.inputs])
-    return Examples(state, x, (state.holding(state.tensors), x.holding(x.tensors)))
+    has_lengths = given.lengths is not None
+    return Examples(state, x, (state.holding(state.tensors), x.holding(x.tensors), has_lengths))
 
 
 def code_of(step: Any) -> CodeType | type:

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rnnfuse import torch_private
-from rnnfuse.scan.capture import markers, unread
+from rnnfuse.scan.capture import markers, masking, unread
 from rnnfuse.scan.capture.floats import Floats, value_refusal
 from rnnfuse.scan.capture.functions import CustomFunction, Float
 from rnnfuse.scan.capture.substitutes import SUBSTITUTES
@@ -128,6 +128,10 @@ class StepInterpreter(fx.Interpreter):
             return None
         if self._records_grad and not self._differentiates and _requires_grad(node):
             raise Unfusable("the step turns gradients on", "Do that around `scan`.", origin)
+        if name == "_get_data_attr" and any(map(masking.masked_tensor, node.users)):
+            return args[0]
+        if masking.masked_tensor(node):
+            return masking.fill(*args)
         if name in _DETACHING:
             return (
                 self._stop_gradient(args[0]) if self._differentiates else args[0].view_as(args[0])

@@ -162,7 +162,9 @@ class CapturedStep:
                 if not _indexes_batch(graph):
                     yield graph
                     # A vector's axis may instead be its width, and a batch of 1 has no symbol.
-                    if not (is_flat or any(part.shape[:1] == (1,) for part in state.tensors)):
+                    # Or the step has not shown that another tensor's first axis is the batch.
+                    has_one = any(part.shape[:1] == (1,) for part in state.tensors)
+                    if not (is_flat or has_one or self._has_untied_batch(sizes)):
                         return
         self._set_any_batch(False)
         graph = self._trace(state, x, arguments, sizes, None)
@@ -264,6 +266,12 @@ class CapturedStep:
 
         of_state = [expr for expr in free("states") if expr.is_Symbol]
         return next(iter([expr for expr in free("inputs") if expr in of_state] + of_state), None)
+
+    def _has_untied_batch(self, sizes: dict[sympy.Expr, int]) -> bool:
+        tensors = [t for t in map(example_of, self._placeholders) if isinstance(t, Tensor)]
+        leading = {s.node.expr for t in tensors for s in t.shape[:1] if isinstance(s, torch.SymInt)}
+        others = leading - {self._batch_symbol}
+        return any(sizes.get(symbol) == sizes[self._batch_symbol] for symbol in others)
 
     def _expressions(self) -> Iterator[sympy.Expr]:
         """Every size and number in the graph."""

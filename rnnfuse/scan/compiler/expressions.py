@@ -101,7 +101,7 @@ def _primitive(op: str) -> Callable[..., Value]:
 
 
 _less, _at_most, _equal = map(_primitive, SELECTIONS)
-_divide, _power = _primitive("div"), _primitive("pow")
+_divide, _power, _fmod = map(_primitive, ("div", "pow", "fmod"))
 _abs, _sqrt, _floor = map(_primitive, ("abs", "sqrt", "floor"))
 _exp, _expm1, _log, _log1p = map(_primitive, ("exp", "expm1", "log", "log1p"))
 
@@ -160,7 +160,20 @@ def _lerp(a: Value, b: Value, weight: Value | float) -> Value:
 
 
 def _div(a: Value, b: Value | float, rounding_mode: str | None = None) -> Value:
-    return NotImplemented if rounding_mode else _divide(a, b)
+    if rounding_mode != "floor":
+        return NotImplemented if rounding_mode else _divide(a, b)
+    # As Python's: a quotient that rounds up to a whole number must not count as that number.
+    quotient = _divide(a - _fmod(a, b), b) - _has_other_sign(_fmod(a, b), b)
+    return _equal(a.pool.lift(b), 0, _divide(a, b), _primitive("round")(quotient))
+
+
+def _has_other_sign(rest: Value, b: Value | float) -> Value:
+    return _less(rest * _sign(rest.pool.lift(b)), 0, 1, 0)
+
+
+def _remainder(a: Value | float, b: Value | float) -> Value:
+    rest = _fmod(a, b)
+    return where(_has_other_sign(rest, b), rest + b, rest)
 
 
 def _asinh(x: Value) -> Value:
@@ -186,6 +199,8 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "mul": lambda a, b: a * b,
     "div": _div,
+    "floor_divide": lambda a, b: _div(a, b, "floor"),
+    "remainder": _remainder,
     "neg": lambda x: -x,
     "addcmul": lambda a, b, c, value=1: a + b * c * value,
     "rsqrt": lambda x: _reciprocal(_sqrt(x)),

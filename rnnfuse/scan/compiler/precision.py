@@ -18,7 +18,7 @@ class Precision:
 
     def note(self, node: Node) -> None:
         """Of a node that the kernel computes. Raises if it would then give other values."""
-        if node.is_tuple:
+        if node.is_tuple or (node.name == "getitem" and not node.dtype.is_floating_point):
             return
         if node.device != self.device:
             problem = f"is on {node.device}, and the state on {self.device}"

@@ -14,11 +14,11 @@ from rnnfuse.scan.compiler.expressions import SELECTIONS, Value
 T = TypeVar("T")  # what a recipe is followed on: values, numbers or tensors
 
 _COMPARISONS = dict(zip(SELECTIONS, (torch.lt, torch.le, torch.eq), strict=True))
-# Other primitives are polynomials. `pow` and `atan` go to the C library, a lane at a time.
+# Other primitives are polynomials. The last three go to the C library, a lane at a time.
 _WORK = {
     **dict.fromkeys(("add", "sub", "mul", "abs", "floor", "round", "to_float", *SELECTIONS), 1),
     **dict.fromkeys(("div", "sqrt"), 5),
-    **dict.fromkeys(("pow", "atan"), 200),
+    **dict.fromkeys(("pow", "atan", "fmod"), 200),
 }
 
 

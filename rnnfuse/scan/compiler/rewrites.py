@@ -67,6 +67,10 @@ def detached(x: Tensor) -> Tensor:
     return markers.stop_gradient()(x)
 
 
+def gradient_only(x: Tensor) -> Tensor:
+    return markers.gradient_only()(x)
+
+
 def _all(x: Tensor, dim: Dims) -> list[int]:
     return list(dim or range(x.dim()))
 
@@ -135,7 +139,12 @@ def _norm(
 ) -> Tensor:
     if order == 2:
         return _root((x * x).sum(_all(x, dim), keepdim))
-    return x.abs().sum(_all(x, dim), keepdim) if order == 1 else NotImplemented
+    if order == 1:
+        return x.abs().sum(_all(x, dim), keepdim)
+    if not 1 < order < math.inf:
+        return NotImplemented
+    total = (x.abs() ** order).sum(_all(x, dim), keepdim)
+    return torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** (1 / order))
 
 
 def _rms_norm(
@@ -233,7 +242,7 @@ def _amax(x: Tensor, dim: Dims = None, keepdim: bool = False, first_only: bool =
     if first_only:
         places = torch.arange(x.shape[dim[0]], dtype=exact_type(x), device=x.device)
         chosen = along(places, dim[0], x) == first_maximum(x, dim[0])
-    zeros = torch.where(chosen, markers.gradient_only()(x), 0)
+    zeros = torch.where(chosen, gradient_only(x), 0)
     result = peak + zeros.sum(dim, True) / chosen.to(exact_type(x)).sum(dim, True).to(x.dtype)
     return result if keepdim else result.squeeze(dim)
 

@@ -178,7 +178,7 @@ def _site(step: Step, given: Arguments) -> _Site:
         raise Unfusable("init or xs is sparse, or of a tensor subclass", "Pass plain tensors.")
     code = dynamo.code_of(step)
     key = (
-        *(code, init.structure, xs.structure),
+        *(code, init.structure, xs.structure, given.lengths is None),
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         *[(t.shape, t.stride(), t.dtype, t.device) for t in init.tensors],
         *[(x.shape[1:], x.stride()[1:], x.dtype, x.device, x.requires_grad) for x in given.inputs],

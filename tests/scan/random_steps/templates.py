@@ -397,6 +397,7 @@ _ATTENTION = """
     {u} = ({M:width,few} + {T:1,few}).tanh() @ {W:few}; {v} = {u}.softmax(-1)
     {u} = {T:width}.masked_fill({M:width} > 0.5, -1e4); {v} = {u}.softmax(-1)
     {u} = {T:1,width}.masked_fill({M:1,width} > 1, -torch.inf); {v} = {u}.softmax(-1) @ {M:width,2}
+    {u} = {T:width} * 2; {u}.data.masked_fill_({M:width} > 0.5, -1e4); {v} = {u}.softmax(-1)
     F.scaled_dot_product_attention({T:1,few}, {M:width,few}, {M:width,3})
     F.scaled_dot_product_attention({T:2,1,4}, {M:2,few,4}, {M:2,few,4}, {M:1,1,few} < 0.5)
     F.scaled_dot_product_attention({T:2,2,4}, {T:2,few,4}, {T:2,few,4}, scale={f})
@@ -427,6 +428,10 @@ _INDICES = """
     {T:} + (({I:width} + 2**40) * 3 % 7).clamp(1, 5)
     {a} + {a}[..., 1:].sum(-1, keepdim=True) / {last}
     {a} % 0.75
+    {a} % ({b}.abs() + 0.5)
+    torch.div({a}, -0.5, rounding_mode="floor")
+    {a} * ({a} > 0).cumsum({d}) / {n}
+    {a}.norm(3, {d})
     torch.atan2({a}, {b}.abs() + 0.5)
 """
 

@@ -70,8 +70,10 @@ class _Printer(PassPrinter):
         self.name, self.tiling, self.dtype = name, tiling, dtype
         self._buffers: dict[Op, str] = {}
         self._in_place: dict[Op, Op] = {}  # a new state that is written over the old one
-        given = self.operands + (passes.backward.operand_grads if passes.backward else [])
-        self._pointers = {op for slot, op in given if not slot.tiled}
+        # A small gradient is summed by each task first, which is quicker and rounds less.
+        grads = passes.backward.operand_grads if passes.backward else []
+        large = [grad for grad in grads if grad.op.size > _MOST_IN_REGISTERS]
+        self._pointers = {op for slot, op in self.operands + large if not slot.tiled}
         self._is_long = len(passes.forward) > _MOST_IN_ONE_FUNCTION
 
     # Names and memory.
@@ -250,12 +252,12 @@ class _Printer(PassPrinter):
 
     def _start_sum(self, transfer: Transfer, tensor: int) -> Lines:
         slot, op = transfer
-        if slot.tiled:
+        if op not in self._pointers:
             return [self._zeroing(op)]
         return [f"T* const {self._name(op)} = {self._place(slot, tensor)};"]
 
     def _finish_sum(self, transfer: Transfer, tensor: int) -> Lines:
-        return self._store_grad(transfer, tensor) if transfer.slot.tiled else []
+        return [] if transfer.op in self._pointers else self._store_grad(transfer, tensor)
 
     def _store_grad(self, transfer: Transfer, tensor: int) -> Lines:
         verb = "store" if has_one_writer(transfer.slot, self.plan) else "add"

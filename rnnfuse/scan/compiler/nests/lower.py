@@ -43,8 +43,14 @@ class Leaf(NamedTuple):
 
 class Lowering:
     def __init__(
-        self, choice: Choice, precision: Precision, rewritten: Callable[[Node], Any]
+        self,
+        choice: Choice,
+        precision: Precision,
+        rewritten: Callable[[Node], Any],
+        is_batch_plain: bool,
     ) -> None:
+        """`is_batch_plain` says that an axis of the batch's size can be taken for the batch."""
+        self._batch = next((a for a in choice.axes if a.is_batch and is_batch_plain), None)
         is_serial = not choice.axes and all(state.shape.numel() == 1 for state in choice.patterns)
         self.recorder, self.leaves = Recorder(Ops(is_serial)), dict[Leaf, Variable]()
         self._ops, self._precision, self._rewritten = self.recorder.ops, precision, rewritten
@@ -143,6 +149,9 @@ class Lowering:
                 for dim, factors in zip(dims, self.lowered(operand).pattern, strict=True):
                     if dim is not None and axes_in((factors,)):
                         pattern[dim] = factors
+        if self._batch and not wanted and self._batch not in axes_in(tuple(pattern)):
+            # A state that all sequences share, such as a counter, meets a value of each one's own.
+            pattern = [(self._batch,) if f == (self._batch.size,) else f for f in pattern]
         shared = {dim for _, dims in aligned for dim in dims}
         made = [f for dim, f in enumerate(pattern) if dim not in shared and node.name != "expand"]
         axes = axes_in(tuple(pattern))

@@ -81,10 +81,12 @@ class NestPlan:
         has_lengths: bool,
     ) -> None:
         self.choice, self.axes = choice, choice.axes
-        self._lowering = lowering = Lowering(choice, precision, rewritten)
+        nodes = ancestry([*graph.next_states, *returned])
+        is_batch_plain = graph.any_batch or not any(graph.batch in n.shape[1:] for n in nodes)
+        self._lowering = lowering = Lowering(choice, precision, rewritten, is_batch_plain)
         self._recorder, self.active = lowering.recorder, _active(graph) if has_lengths else None
         # In order, so that the recursion stays shallow.
-        for node in ancestry([*graph.next_states, *returned]):
+        for node in nodes:
             if node.varies == Varies.WITH_STATE and not node.is_tuple and node.shape.numel():
                 lowering.lowered(node)
 

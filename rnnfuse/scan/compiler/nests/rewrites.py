@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rnnfuse.scan.compiler import rewrites
-from rnnfuse.scan.compiler.rewrites import Rewrite, along, detached
+from rnnfuse.scan.compiler.rewrites import Rewrite, along, detached, gradient_only
 from rnnfuse.scan.graph import Node
 
 _LARGEST_SYSTEM = 8
@@ -168,10 +168,13 @@ def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     size = x.shape[dim]
-    if not x.is_floating_point() or size > _LONGEST_CUMSUM:
+    is_count = x.dtype == torch.bool and dtype is None
+    if not (x.is_floating_point() or is_count) or size > _LONGEST_CUMSUM:
         return NotImplemented
     is_earlier = torch.ones(size, size, dtype=torch.bool, device=x.device).triu()
-    return torch.where(is_earlier, x.movedim(dim, -1)[..., None], 0).sum(-2).movedim(-1, dim)
+    column = x.movedim(dim, -1)[..., None]
+    terms = is_earlier & column if is_count else torch.where(is_earlier, column, 0)
+    return terms.sum(-2).movedim(-1, dim)
 
 
 def _any(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
@@ -203,7 +206,9 @@ def _eliminated(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         pivot_row = torch.where(is_pivot, rows, 0).sum(-2, keepdim=True)
         rows = torch.where(is_pivot, rows[..., k : k + 1, :], rows)
         is_singular = (pivot_row[..., 0, 0] == 0) | is_singular
-        scaled = pivot_row[..., 1:] / pivot_row[..., :1]
+        # The usual derivative of a quotient divides by the pivot twice, and overflows sooner.
+        pivot = detached(pivot_row[..., :1])
+        scaled = pivot_row[..., 1:] / pivot * (1 - gradient_only(pivot_row[..., :1] / pivot))
         rows = torch.where(numbers == k, scaled, rows[..., 1:] - rows[..., :1] * scaled)
     return rows, is_singular.int()
 

@@ -19,8 +19,8 @@ double expm1(double) noexcept, log(double) noexcept, log1p(double) noexcept, erf
 float expm1f(float) noexcept, logf(float) noexcept, log1pf(float) noexcept, erff(float) noexcept;
 double sin(double) noexcept, cos(double) noexcept, atan(double) noexcept, floor(double) noexcept;
 float sinf(float) noexcept, cosf(float) noexcept, atanf(float) noexcept, floorf(float) noexcept;
-double rint(double) noexcept, pow(double, double) noexcept;
-float rintf(float) noexcept, powf(float, float) noexcept;
+double rint(double) noexcept, pow(double, double) noexcept, fmod(double, double) noexcept;
+float rintf(float) noexcept, powf(float, float) noexcept, fmodf(float, float) noexcept;
 }
 
 namespace rnnfuse::ptx {
