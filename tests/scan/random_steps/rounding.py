@@ -5,6 +5,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMS = ("mm", "addmm", "bmm", "mv", "dot", "sum", "cumsum")
+# Their vector loop and their scalar tail have different slopes at NaN.
+_TWO_SLOPES = ("hardtanh", "hardswish", "elu", "softshrink", "hardshrink")
 _MEANS = ("mean", "var", "native_layer_norm")
 
 
@@ -32,6 +34,10 @@ class OtherRounding(TorchDispatchMode):
             if name in _SUMS and any(arg.isinf().any() for arg in filter(_is_floating, args)):
                 # A chain of products gives NaN or infinity, depending on which is taken first.
                 result.masked_fill_(result.isnan(), torch.inf if self.seed % 2 else torch.nan)
+            if name.endswith("_backward") and name.removesuffix("_backward") in _TWO_SLOPES:
+                grad, x = filter(_is_floating, args)
+                other = (grad, grad * torch.nan, torch.zeros_like(grad))[self.seed % 3]
+                result.copy_(torch.where(x.isnan(), other, result))
             self._replace_last_bits(result)
             if name in _SUMS and not is_exact and self.seed >= 4:
                 self._move_apart(result)
