@@ -46,6 +46,11 @@ def check(program: Program, found: Found, given: Arguments, settings: Settings) 
             return
     if not compared:
         raise ValueDependent("the step is not defined for this call's values, or for any near them")
+    if sample.is_16_bit:  # as where tanh rounds to 1, and then meets `floor`
+        raise Unfusable(
+            f"a kernel computes in float32, and does not round as the step does ({problem})",
+            "A comparison or `floor` may depend on that rounding. Run the step in float32.",
+        )
     raise Unfusable(f"the fused step failed its check against PyTorch: {problem}", REPORT_IT)
 
 
@@ -81,6 +86,7 @@ class _Sample:
         rounded = [n for n in nodes if n.varies or (n.requires_grad and torch.is_grad_enabled())]
         floating = [n.dtype for n in rounded if n.dtype.is_floating_point]
         self._rounding = max(torch.finfo(dtype).eps for dtype in floating or [torch.float64])
+        self.is_16_bit = self._rounding >= torch.finfo(torch.float16).eps
         if settings.allows_tf32:
             self._rounding = max(self._rounding, torch.finfo(torch.float16).eps)
 

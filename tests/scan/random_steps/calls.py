@@ -95,6 +95,8 @@ def tensors_of(step, call):
         _plant(bad, tensors[declared.name], declared in step.inputs, call, draw)
 
     for name, tensor in tensors.items():
+        if call.dim == 1 and name.startswith("x") and tensor.dim() > 1:  # batch-first in memory
+            tensors[name] = tensor = tensor.transpose(0, 1).contiguous().transpose(0, 1)
         if name in call.strided:
             tensors[name] = tensor = _strided(tensor, random.Random(name))
         tensor.requires_grad_(tensor.is_floating_point() and name not in call.frozen)

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from rnnfuse.backends import windows
-from rnnfuse.scan.compiler.nests import choice
+from rnnfuse.scan.compiler.nests import choice, cpp_kernel
 from rnnfuse.scan.runtime import build, dispatch, nest_kernel
 
 
@@ -35,4 +35,9 @@ def overruled(seed):
             patch(nest_kernel, "_WORTH_A_THREAD", 1e-12)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(2)
+        if draw.random() < 0.5:  # batch-first inputs are read in place
+            patch(cpp_kernel, "_SHORTEST_ROW", 1)
+        if draw.random() < 0.3:  # backward recomputes the states
+            patch(choice, "_FEWEST_TO_STREAM", 1)
+            patch(choice, "_INTERVAL_IF_MEMORY_BOUND", 4)
         yield
