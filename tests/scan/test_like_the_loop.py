@@ -686,3 +686,13 @@ def test_a_threshold_that_only_16_bit_rounding_reaches():
     h, xs = torch.ones(2, 4).bfloat16(), torch.full((6, 2, 4), 4).bfloat16()
     with pytest.warns(rnnfuse.EagerLoopWarning, match="does not round as the step does"):
         same(lambda scan: scan(lambda h, x: ((x + h).tanh(), (h * h).floor()), h, xs))
+
+
+def test_a_write_of_an_empty_slice_requires_a_gradient():
+    def step(h, x):
+        shifted = torch.zeros_like(x)
+        shifted[:, 1:] = x[:, :-1]
+        return h + shifted, h
+
+    xs = leaf(6, 2, 1)
+    same(lambda scan: grads(scan(step, torch.zeros(2, 1), xs)[0], xs))

@@ -421,3 +421,12 @@ def test_an_input_of_one_number_for_all_sequences():
         return h, h
 
     check(step, rand(5), randn(B, 5), randn(T))
+
+
+def test_an_operand_that_only_backward_reads():
+    def step(_, h, inputs):
+        x, mask = inputs
+        return h / 2 + (x * mask).min(-1).values.tanh(), h
+
+    xs = randn(T, B, 4, 4), torch.randint(1, 4, (T, B, 4, 4)).float() > 1
+    check(step, (), randn(B, 4), xs)

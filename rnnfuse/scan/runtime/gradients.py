@@ -144,10 +144,17 @@ def differentiable(
     ends = list(accumulate(map(len, sources[:2])))
     call = _Call(dependencies, reach, stepwise, ends, dependencies.read_settings())
     tensors = [tensor for part in sources for tensor in part]
-    final, outputs = fused(*call.split(_enter(call, *tensors)))
+    entered = _enter(call, *tensors)
+    final, outputs = fused(*call.split(entered))
     learning = sum(tensor.requires_grad << k for k, tensor in enumerate(tensors))
-    pairs = zip(final + outputs, depends_on, strict=True)
-    results = _leave(call, *[y if mask & learning else y.detach() for y, mask in pairs])
+    results = final + outputs
+    for k, (y, mask) in enumerate(zip(results, depends_on, strict=True)):
+        if not mask & learning:
+            results[k] = y.detach()
+        elif not y.requires_grad:  # the compiler has dropped a dependence, as on an empty slice
+            source = entered[(mask & learning).bit_length() - 1]
+            results[k] = y + source[None][:0].sum().to(y)
+    results = _leave(call, *results)
     return list(results[: len(final)]), list(results[len(final) :])
 
 

@@ -47,6 +47,8 @@ class Recorder:
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
+        # What backward may read. Forward need not: `x - x.detach()` is zero whatever `x` is.
+        self.differentiated: list[Op] = []
 
     def constant(self, value: Op) -> Variable:
         return Variable(value, value.tiled)
@@ -84,6 +86,7 @@ class Recorder:
         )
         pairs = zip(operands, recipe.grads, strict=True)
         result.requires_grad = any(o.requires_grad and k is not None for o, k in pairs)
+        self.differentiated += values if result.requires_grad else []
         return result
 
     def sum(self, base: Variable, axes: Iterable[int]) -> Variable:

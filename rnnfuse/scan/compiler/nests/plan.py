@@ -109,9 +109,8 @@ class NestPlan:
             Transfer(slot, self._own(slot.variable.value, slot)) for slot in self.outputs
         ]
 
-        read = set(
-            closure([*self.next_states, *(op for _, op in self.results)], lambda op: op.inputs)
-        )
+        roots = [*self.next_states, *(op for _, op in self.results)]
+        read = set(closure(roots + self._recorder.differentiated, lambda op: op.inputs))
         tile = self.axes[-1] if self.axes else None
         self.operands = [
             TensorSlot(
