@@ -696,3 +696,12 @@ def test_a_write_of_an_empty_slice_requires_a_gradient():
 
     xs = leaf(6, 2, 1)
     same(lambda scan: grads(scan(step, torch.zeros(2, 1), xs)[0], xs))
+
+
+def test_an_infinite_slope_on_the_way_to_a_check_of_values():
+    def step(h, x):
+        torch.linalg.inv((h * h).tanh()[..., None] * torch.ones(2) + 5 * torch.eye(2))
+        return h / 2 + x, h
+
+    h, xs = torch.tensor([[1, torch.inf], [1, 1]], requires_grad=True), leaf(6, 2, 2)
+    same(lambda scan: grads(scan(step, h, xs)[0], h, xs))

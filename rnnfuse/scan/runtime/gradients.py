@@ -89,8 +89,8 @@ class Dependencies:
         def computed(roots: list[Node]) -> set[Node]:
             return set(closure(roots, lambda node: node.operands if node.requires_grad else ()))
 
-        # This includes what only a comparison or a `detach` reads.
-        nodes = ancestry(self._results)
+        # This includes what only a comparison, a `detach` or a check of values reads.
+        nodes = ancestry(self._results + self._graph.failures)
         work = {n for n in nodes if n.requires_grad and n.target and n.name not in VIEWS}
 
         # From the last step back: a state is needed only if the following step needs it.

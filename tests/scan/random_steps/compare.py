@@ -178,6 +178,10 @@ def _difference(actual, step, call, scope):
     is_invalid = isinstance(expected.error, ValueError) and not actual.error
     if is_invalid and not _outcome(_loop, step, call, scope, in_float32=True).error:
         return ""  # 16-bit probabilities may not sum to 1, where those of a kernel do
+    if call.lengths and expected.error and not actual.error:
+        with rnnfuse.backend("reference"):
+            if not _outcome(rnnfuse.scan, step, call, scope).error:
+                return ""  # the error came from the padding, which only the loop here reads
     if type(actual.error) is not type(expected.error):
         return f"scan raised {actual.error!r}, and the loop {expected.error!r}"
     for name, want in expected.exact.items():
