@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType
 from unittest import mock
 
@@ -103,7 +104,7 @@ def _watching():
     refusals += [str(w.message) for w in caught if w.category is rnnfuse.EagerLoopWarning]
 
 
-def _loop(step, state, xs, *, length, dim, reverse, lengths, recompute):
+def _loop(step, state, xs, *, length, dim, reverse, lengths, recompute, padding=None):
     def kept(new, old, t):
         if lengths is None or not new.dim():
             return new
@@ -112,7 +113,10 @@ def _loop(step, state, xs, *, length, dim, reverse, lengths, recompute):
     steps = length or xs[0].shape[_time_axis(xs[0], dim)]
     history = [None] * steps
     for t in reversed(range(steps)) if reverse else range(steps):
-        stepped, ys = step(state, xs and tuple(x.select(_time_axis(x, dim), t) for x in xs))
+        inputs = xs and tuple(x.select(_time_axis(x, dim), t) for x in xs)
+        if xs and padding is not None:
+            inputs = tuple(kept(x, x.new_full((), padding), t) for x in inputs)
+        stepped, ys = step(state, inputs)
         state = tuple(kept(new, old, t) for new, old in zip(stepped, state, strict=True))
         history[t] = [kept(y, y.new_zeros(()), t) for y in ys]
     stacked = [torch.stack(ys) for ys in zip(*history, strict=True)]
@@ -179,9 +183,9 @@ def _difference(actual, step, call, scope):
     if is_invalid and not _outcome(_loop, step, call, scope, in_float32=True).error:
         return ""  # 16-bit probabilities may not sum to 1, where those of a kernel do
     if call.lengths and expected.error and not actual.error:
-        with rnnfuse.backend("reference"):
-            if not _outcome(rnnfuse.scan, step, call, scope).error:
-                return ""  # the error came from the padding, which only the loop here reads
+        loops = (partial(_loop, padding=value) for value in (0, 1))
+        if not all(_outcome(loop, step, call, scope).error for loop in loops):
+            return ""  # the error came from the padding, which `scan` never reads
     if type(actual.error) is not type(expected.error):
         return f"scan raised {actual.error!r}, and the loop {expected.error!r}"
     for name, want in expected.exact.items():
