@@ -705,3 +705,32 @@ def test_an_infinite_slope_on_the_way_to_a_check_of_values():
 
     h, xs = torch.tensor([[1, torch.inf], [1, 1]], requires_grad=True), leaf(6, 2, 2)
     same(lambda scan: grads(scan(step, h, xs)[0], h, xs))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_lengths_beside_shared_noise_as_wide_as_the_batch(create_graph):
+    def program(scan):
+        final, ys = scan(lambda h, x: (h + x * torch.randn(4), h), h, xs, lengths=[6, 0, 1, 3])
+        return ys, torch.autograd.grad(final.square().sum(), xs, create_graph=create_graph)
+
+    h, xs = leaf(4, 4), leaf(6, 4, 4)
+    same(program)
+
+
+def test_sinc_stops_a_gradient_of_nan_at_zero():
+    def program(scan):
+        final, _ = scan(lambda h, x: (h.sinc() * x, h), h, torch.ones(6, 2, 2))
+        return torch.autograd.grad(final, h, torch.full((2, 2), torch.nan))
+
+    h = torch.tensor([[0, 0.1], [2, 0]], requires_grad=True)
+    same(program)
+
+
+@as_loop
+def test_a_solve_with_an_infinite_right_side():
+    def step(h, x):
+        return torch.linalg.solve(h[..., None] * h[:, None] + 5 * torch.eye(4), x).tanh(), h
+
+    h, xs = leaf(2, 4), torch.randn(6, 2, 4)
+    xs[3, 1, 2] = torch.inf
+    same(lambda scan: scan(step, h, xs))

@@ -302,7 +302,8 @@ def _sinc(x: Tensor) -> Tensor:
     """Near zero, the derivative of sin(z) / z cancels, and that of its series does not."""
     z = math.pi * x
     is_near = z.abs() < 0.25
-    near, far = torch.where(is_near, z, 0), torch.where(is_near, 1, z)
+    # At zero itself, PyTorch passes on no gradient, not even NaN.
+    near, far = torch.where(is_near & (z != 0), z, 0), torch.where(is_near, 1, z)
     series: Tensor | float = 1
     for k in range(12, 0, -2):
         series = 1 - near * near * series * (1 / (k * (k + 1)))

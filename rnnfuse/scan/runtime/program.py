@@ -173,7 +173,8 @@ class Program:
         """`inputs` are those of the graph, and then its noise."""
         graph = self.graph
         if given.lengths is not None and not self._is_lean:
-            inputs = [given.filled(x) for x in inputs]
+            count = len(graph.inputs)  # noise has no padding, and may have no batch
+            inputs = [*map(given.filled, inputs[:count]), *inputs[count:]]
         nodes = graph.states + graph.inputs + graph.draws + graph.externals
         known = dict(zip(nodes, (*states, *inputs, *externals), strict=True))
         finals = {}
@@ -241,13 +242,15 @@ class Program:
         externals: Sequence[Tensor],
     ) -> tuple[list[Tensor], list[Tensor]]:
         """`_run_window` as a plain loop over the graph, which autograd differentiates by itself."""
+        count, order = len(self.graph.inputs), -1 if given.reverse else 1
+        draws = [iter(noise.unbind()[::order]) for noise in inputs[count:]]
 
         def step(state: tuple[Tensor, ...], x: tuple[Tensor, ...]) -> tuple[object, object]:
-            results = self._step(batch, *state, *x, *externals)
+            results = self._step(batch, *state, *x, *map(next, draws), *externals)
             return tuple(results[: len(state)]), tuple(results[len(state) :])
 
         with without_autocast():
-            scanned = loop.run(step, given.flattened(states, inputs))
+            scanned = loop.run(step, given.flattened(states, inputs[:count]))
         return scanned.final, scanned.outputs
 
 

@@ -194,7 +194,10 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
 
 
 def _eliminated(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss-Jordan with partial pivoting: the solution, and whether the matrix is singular."""
+    """Gauss-Jordan with partial pivoting: the solution, and whether it must be left to the loop.
+
+    It must if the matrix is singular, or if a value is not finite: LAPACK spreads those otherwise.
+    """
     size = a.shape[-1]
     stack = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     rows = torch.cat([a.expand(*stack, -1, -1), b.expand(*stack, -1, -1)], -1)
@@ -210,7 +213,8 @@ def _eliminated(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         pivot = detached(pivot_row[..., :1])
         scaled = pivot_row[..., 1:] / pivot * (1 - gradient_only(pivot_row[..., :1] / pivot))
         rows = torch.where(numbers == k, scaled, rows[..., 1:] - rows[..., :1] * scaled)
-    return rows, is_singular.int()
+    is_not_finite = (detached(rows) * 0).sum((-2, -1)) != 0
+    return rows, (is_singular | is_not_finite).int()
 
 
 def _solve(
