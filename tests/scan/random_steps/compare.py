@@ -110,13 +110,16 @@ def _loop(step, state, xs, *, length, dim, reverse, lengths, recompute, padding=
             return new
         return torch.where((t < torch.tensor(lengths)).view(-1, *[1] * (new.dim() - 1)), new, old)
 
+    def padded(parts, t):
+        if padding is None:
+            return parts
+        return tuple(kept(part, part.new_full((), padding), t) for part in parts)
+
     steps = length or xs[0].shape[_time_axis(xs[0], dim)]
     history = [None] * steps
     for t in reversed(range(steps)) if reverse else range(steps):
         inputs = xs and tuple(x.select(_time_axis(x, dim), t) for x in xs)
-        if xs and padding is not None:
-            inputs = tuple(kept(x, x.new_full((), padding), t) for x in inputs)
-        stepped, ys = step(state, inputs)
+        stepped, ys = step(padded(state, t), inputs and padded(inputs, t))
         state = tuple(kept(new, old, t) for new, old in zip(stepped, state, strict=True))
         history[t] = [kept(y, y.new_zeros(()), t) for y in ys]
     stacked = [torch.stack(ys) for ys in zip(*history, strict=True)]
