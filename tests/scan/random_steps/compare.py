@@ -231,8 +231,7 @@ def _rounded_otherwise(step, call, scope):
 
     # Kernels compute a 16-bit step in float32.
     outcomes = [_outcome(_loop, step, call, scope, in_float32=True)]
-    # oneDNN's GELU and flash attention treat infinities and NaN otherwise than ATen's plain forms.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH):
+    with sdpa_kernel(SDPBackend.MATH):  # flash attention can turn NaN into zeros
         outcomes.append(_outcome(_loop, step, call, scope))
     for seed in range(_ROUNDINGS):
         with OtherRounding(seed) as rounding:

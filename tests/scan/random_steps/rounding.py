@@ -31,9 +31,8 @@ class OtherRounding(TorchDispatchMode):
             is_exact = not any(_is_inexact(arg).any() for arg in filter(_is_floating, args))
             if name in _MEANS or (name in _SUMS and not is_exact):
                 self._move_cancelled(result)
-            if name in _SUMS and any(arg.isinf().any() for arg in filter(_is_floating, args)):
-                # A chain of products gives NaN or infinity, depending on which is taken first.
-                result.masked_fill_(result.isnan(), torch.inf if self.seed % 2 else torch.nan)
+            if name == "gelu":  # oneDNN, which takes only some layouts, gives NaN for infinity
+                result.masked_fill_(args[0] == torch.inf, torch.inf if self.seed % 2 else torch.nan)
             if name.endswith("_backward") and name.removesuffix("_backward") in _TWO_SLOPES:
                 grad, x = filter(_is_floating, args)
                 other = (grad, grad * torch.nan, torch.zeros_like(grad))[self.seed % 3]
