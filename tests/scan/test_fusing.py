@@ -161,7 +161,7 @@ FUNCTIONS = [
     [torch.ceil, torch.trunc, torch.sign, torch.square, lambda z: F.gelu(z, approximate="tanh")],
     [lambda z, f=f: f(z.abs() + 1e-3) for f in (torch.log, torch.log1p, torch.log2, torch.rsqrt)],
     [lambda z: z**3, lambda z: z.abs() ** 1.7, lambda z: 2**z, lambda z: z.abs() ** z.tanh()],
-    [lambda z: z % 0.75, lambda z: z % -2, lambda z: 7 % (z.abs().detach().round() + z * 0 + 1.5)],
+    [lambda z: z % 0.75, lambda z: z % -2, lambda z: (z + 7) % (z.tanh() + 3)],
 ]
 
 

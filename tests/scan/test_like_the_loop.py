@@ -282,7 +282,7 @@ def test_padding_of_a_narrow_operand_makes_no_nan():
     down, up = torch.rand(20, 3) + 1, torch.rand(3, 20) + 1
     xs = torch.ones(6, 2, 20)
     xs[2, 0, 0] = torch.inf
-    same(lambda scan: scan(lambda h, x: (((h + x) @ down @ up).tanh(), h), xs[0], xs))
+    same(lambda scan: scan(lambda h, x: ((((h + x) @ down).abs() @ up).tanh(), h), xs[0], xs))
     same(lambda scan: scan(lambda h, x: ((((h + x) @ down).exp() @ up).tanh(), h), xs[0], xs))
 
 

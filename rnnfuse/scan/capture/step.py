@@ -269,8 +269,10 @@ class CapturedStep:
 
     def _has_untied_batch(self, sizes: dict[sympy.Expr, int]) -> bool:
         tensors = [t for t in map(example_of, self._placeholders) if isinstance(t, Tensor)]
-        leading = {s.node.expr for t in tensors for s in t.shape[:1] if isinstance(s, torch.SymInt)}
-        others = leading - {self._batch_symbol}
+        leading: list[int | torch.SymInt] = [size for t in tensors for size in t.shape[:1]]
+        others = {s.node.expr for s in leading if isinstance(s, torch.SymInt)} - {
+            self._batch_symbol
+        }
         return any(sizes.get(symbol) == sizes[self._batch_symbol] for symbol in others)
 
     def _expressions(self) -> Iterator[sympy.Expr]:

@@ -120,12 +120,11 @@ class Ops(Pool):
         is_nested = any(side.op in SELECTIONS for each in selections for side in each.args[2:])
         if len(conditions) != 1 or is_nested:
             return super().compute(op, *args)
-        ((selection, *compared),) = conditions
         then, otherwise = (
             self.compute(op, *(arg.args[side] if arg in selections else arg for arg in args))
             for side in (2, 3)
         )
-        return super().compute(selection, *compared, then, otherwise)
+        return super().compute(selections[0].op, *selections[0].args[:2], then, otherwise)
 
     def value(self, op: str, args: tuple[Any, ...] = (), data: Hashable = None) -> Op:
         """An elementwise one. Its arguments are constants, or all of one shape."""
