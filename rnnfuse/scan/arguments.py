@@ -109,6 +109,7 @@ class Arguments:
     ) -> None:
         self.init, self.xs = Pytree(init, "init"), Pytree(xs, "xs")
         self.reverse, self.dim = reverse, dim
+        self._whole: Arguments | None = None  # the call that this is a window of
         inputs = self.xs.tensors
         self.inputs = [_time_first(x, dim) for x in inputs] if dim else inputs
         self.steps = self._read_steps(length)
@@ -159,14 +160,14 @@ class Arguments:
         """This call for a step whose state and input are tuples of these tensors."""
         other = copy.copy(self)
         other.init, other.xs = Pytree(tuple(states), "init"), Pytree(tuple(inputs), "xs")
-        other.inputs = list(inputs)
+        other.inputs, other._whole = list(inputs), None
         return other
 
     def window(self, init: Pytree, times: slice) -> "Arguments":
         """This call over some of its times, from another state."""
         other = copy.copy(self)
         other.init, other.steps = init, times.stop - times.start
-        other.inputs = [x[times] for x in self.inputs]
+        other.inputs, other._whole = [x[times] for x in self.inputs], self._whole or self
         if self.lengths is not None:
             other.lengths = (self.lengths - times.start).clamp(0, other.steps)
         return other
@@ -177,15 +178,23 @@ class Arguments:
         assert self.lengths is not None
         return torch.arange(self.steps, device=self.device)[:, None] < self.lengths
 
+    def filled_inputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """`filled`, from the whole call's inputs: a window of time may hold no real step."""
+        whole = self._whole or self
+        pairs = zip(inputs, whole.inputs, strict=True)
+        return [self._filled(x, source, whole.lengths) for x, source in pairs]
+
     def filled(self, sequence: Tensor) -> Tensor:
         """The sequence with a real step's values in its padding.
 
         Zeros would not do: what a step makes of them may be infinite, and reach a gradient as NaN.
         """
-        lengths = self.lengths
+        return self._filled(sequence, sequence, self.lengths)
+
+    def _filled(self, sequence: Tensor, source: Tensor, lengths: Tensor | None) -> Tensor:
         if lengths is None or sequence.shape[1:2] != lengths.shape or not sequence.numel():
             return sequence
-        real = sequence[0].detach().index_select(0, lengths.argmax()[None])
+        real = source[0].detach().index_select(0, lengths.argmax()[None])
         real = real.masked_fill((lengths.max() == 0) | ~real.isfinite(), 1)
         return torch.where(along(self.active, sequence), sequence, real)
 

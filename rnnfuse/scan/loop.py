@@ -24,7 +24,7 @@ class Scanned(NamedTuple):
 def run(step: Step, given: Arguments) -> Scanned:
     """It takes at least one step."""
     state, first, history = given.init, None, []
-    inputs = [given.filled(x).unbind() for x in given.inputs]
+    inputs = [x.unbind() for x in given.filled_inputs(given.inputs)]
     active = None if given.lengths is None else given.active.unbind()
     times = range(given.steps)
     for t in reversed(times) if given.reverse else times:

@@ -734,3 +734,13 @@ def test_a_solve_with_an_infinite_right_side():
     h, xs = leaf(2, 4), torch.randn(6, 2, 4)
     xs[3, 1, 2] = torch.inf
     same(lambda scan: scan(step, h, xs))
+
+
+@torch.no_grad()
+def test_a_window_of_time_that_is_all_padding(monkeypatch):
+    def step(h, index):
+        return torch.tanh(h + F.embedding(index, WEIGHT[:1]) @ WEIGHT), h
+
+    monkeypatch.setattr("rnnfuse.backends.windows.inference_steps", lambda *_: 4)
+    h, xs = leaf(2, 3), torch.zeros(9, 2, dtype=torch.int64)
+    same(lambda scan: scan(step, h, xs, lengths=[3, 1]))

@@ -174,7 +174,7 @@ class Program:
         graph = self.graph
         if given.lengths is not None and not self._is_lean:
             count = len(graph.inputs)  # noise has no padding, and may have no batch
-            inputs = [*map(given.filled, inputs[:count]), *inputs[count:]]
+            inputs = [*given.filled_inputs(inputs[:count]), *inputs[count:]]
         nodes = graph.states + graph.inputs + graph.draws + graph.externals
         known = dict(zip(nodes, (*states, *inputs, *externals), strict=True))
         finals = {}
