@@ -192,7 +192,7 @@ def _difference(actual, step, call, scope):
     if type(actual.error) is not type(expected.error):
         return f"scan raised {actual.error!r}, and the loop {expected.error!r}"
     for name, want in expected.exact.items():
-        if actual.exact.get(name) != want:
+        if actual.exact.get(name) != want and not _is_zeros_for_none(name, want, actual, step):
             return f"{name} is {actual.exact.get(name)}, and the loop's {want}"
 
     others = []
@@ -209,6 +209,18 @@ def _difference(actual, step, call, scope):
             if distance > allowed + _SENSITIVITY * moved and not is_chaotic:
                 return f"{name} is off by {distance:.3g}"
     return ""
+
+
+def _is_zeros_for_none(name, want, actual, step):
+    """A first step that changes a state's dtype runs as Python. Autograd then visits a Function in
+    it also for a result that no loss uses, and hands it zeros.
+    """
+    gradient = actual.tensors.get(name.removeprefix("the type of "))
+    finals = [actual.tensors.get(f"state {k}") for k in range(len(step.states))]
+    if want is not False or gradient is None or ".apply(" not in step.source:
+        return False
+    changes = any(y.dtype != state.dtype for y, state in zip(finals, step.states, strict=True))
+    return changes and not gradient.any()
 
 
 def _distance(name, have, want):
