@@ -430,3 +430,12 @@ def test_an_operand_that_only_backward_reads():
 
     xs = randn(T, B, 4, 4), torch.randint(1, 4, (T, B, 4, 4)).float() > 1
     check(step, (), randn(B, 4), xs)
+
+
+def test_a_straight_through_input_cancels_exactly():
+    def step(h, x):
+        soft = x.sigmoid()
+        return h + (soft - soft.detach()), h
+
+    final, _ = rnnfuse.scan(step, torch.zeros(B, 50), randn(T, B, 50, requires_grad=True))
+    assert not final.any()

@@ -270,10 +270,8 @@ class CapturedStep:
     def _has_untied_batch(self, sizes: dict[sympy.Expr, int]) -> bool:
         tensors = [t for t in map(example_of, self._placeholders) if isinstance(t, Tensor)]
         leading: list[int | torch.SymInt] = [size for t in tensors for size in t.shape[:1]]
-        others = {s.node.expr for s in leading if isinstance(s, torch.SymInt)} - {
-            self._batch_symbol
-        }
-        return any(sizes.get(symbol) == sizes[self._batch_symbol] for symbol in others)
+        symbols = {size.node.expr for size in leading if isinstance(size, torch.SymInt)}
+        return [sizes.get(symbol) for symbol in symbols].count(sizes[self._batch_symbol]) > 1
 
     def _expressions(self) -> Iterator[sympy.Expr]:
         """Every size and number in the graph."""

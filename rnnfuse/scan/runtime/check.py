@@ -182,6 +182,7 @@ class _Sample:
             if name.startswith("gradient"):  # the loop also multiplies zeros by infinite slopes
                 have = torch.where(want.isnan(), want, have)
                 others = [t for k, t in expected.items() if k.startswith("gradient")]
+                others.append(torch.ones_like(want))  # as large as the results' own gradients
             else:
                 others = self._tensors[: len(self._given.init.tensors)]
             # A value that cancels to zero is all rounding error of the larger ones that it is from.

@@ -31,6 +31,9 @@ class OtherRounding(TorchDispatchMode):
             is_exact = not any(_is_inexact(arg).any() for arg in filter(_is_floating, args))
             if name in _MEANS or (name in _SUMS and not is_exact):
                 self._move_cancelled(result)
+            if name in _SUMS and all(arg.isfinite().all() for arg in filter(_is_floating, args)):
+                # Products that overflow sum to NaN, and to an infinity in a fused multiply-add.
+                result.masked_fill_(result.isnan(), torch.inf if self.seed % 2 else torch.nan)
             if name == "gelu":  # oneDNN, which takes only some layouts, gives NaN for infinity
                 result.masked_fill_(args[0] == torch.inf, torch.inf if self.seed % 2 else torch.nan)
             if name.endswith("_backward") and name.removesuffix("_backward") in _TWO_SLOPES:

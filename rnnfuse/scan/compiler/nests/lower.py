@@ -80,7 +80,9 @@ class Lowering:
             raise node.refusal("is empty")
         if wanted is None:
             return self._compute(node, None)
-        is_elementwise = node.varies and pointwise.is_pointwise(node) and node.is_differentiable
+        # `detach` too, or PyTorch would round its side of `x - x.detach()` in another way.
+        is_floating = node.dtype.is_floating_point
+        is_elementwise = node.varies and is_floating and pointwise.is_pointwise(node)
         if node.target and (node.name in VIEWS or is_elementwise or self._grows(node)):
             try:
                 return Lowered(self.at_result(node, wanted), wanted)
