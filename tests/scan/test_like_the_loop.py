@@ -685,7 +685,7 @@ def test_a_mask_that_autograd_does_not_see(scores_of, is_read_first):
 def test_a_threshold_that_only_16_bit_rounding_reaches():
     h, xs = torch.ones(2, 4).bfloat16(), torch.full((6, 2, 4), 4).bfloat16()
     with pytest.warns(rnnfuse.EagerLoopWarning, match="does not round as the step does"):
-        same(lambda scan: scan(lambda h, x: ((x + h).tanh(), (h * h).floor()), h, xs))
+        same(lambda scan: scan(lambda h, x: ((x + h).tanh(), (x + h).tanh().floor()), h, xs))
 
 
 def test_a_write_of_an_empty_slice_requires_a_gradient():
