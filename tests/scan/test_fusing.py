@@ -261,3 +261,11 @@ def test_backward_finds_the_extreme_that_forward_found(use):
         return h, h
 
     check(step, draw(H, H), draw(B, H), torch.randn(T, B, H))
+
+
+def test_an_input_so_wide_that_pytorch_multiplies_it():
+    def step(weight, h, x):
+        h = torch.tanh(torch.cat([h, x], 1) @ weight)
+        return h, h
+
+    check(step, torch.randn(H + 17_000, H) / 130, draw(B, H), torch.randn(T, B, 17_000))

@@ -21,6 +21,8 @@ from rnnfuse.scan.runtime.kernel import Computed, Description, NeedsLoop, Settin
 from rnnfuse.torch_private import any_requires_grad
 
 _ZEROS = Node("zeros", None, (), {}, None, None)  # stands for `[batch, width]` zeros
+# PyTorch multiplies a wider input, since it need not copy and pack so large a weight.
+_DEEPEST_PROJECTION = 16_384
 
 
 class CellKernel:
@@ -39,11 +41,13 @@ class CellKernel:
         self._gatherer = gather = Gatherer(columns, self.width)
 
         # Only the CPU's loops take some inputs through a matrix and others as they are.
-        projects = numbering.projected and (backend == "cpu" or not self.cell.unprojected)
+        projects = bool(numbering.projected) and (backend == "cpu" or not self.cell.unprojected)
+        if projects and backend == "cpu":
+            projects = len(numbering.projected[0].data.depths) <= _DEEPEST_PROJECTION
         operand, matrix = gather.projection(numbering.projected) if projects else ([], None)
         others = numbering.inputs[len(numbering.projected) if projects else 0 :]
         depth = len(numbering.projected[0].data.depths) if projects else 0
-        self._projects = bool(projects)
+        self._projects = projects
         self._input_size = depth + len(others) * self.width or self.width
         self._input_terms = self.width * sum(len(v.data.depths) for v in numbering.inputs)
         with torch.inference_mode(False):
