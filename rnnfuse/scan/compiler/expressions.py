@@ -82,7 +82,7 @@ class Pool(dict[Hashable, Value]):
                 return args[1]
         if op in _NEUTRAL and args[1].equals(_NEUTRAL[op]):
             return args[0]
-        if op == "div" and args[1].equals(2):  # as the gradient of `minimum` does, at a tie
+        if op == "div" and args[1].equals(2):  # exact, and in every gradient of `minimum`
             return self.compute("mul", args[0], 0.5)
         if op == "if_equal" and _is_truth(args[0]) and args[1].equals(0):
             return self.value(args[0].op, (*args[0].args[:2], args[3], args[2]))

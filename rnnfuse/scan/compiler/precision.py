@@ -18,6 +18,7 @@ class Precision:
 
     def note(self, node: Node) -> None:
         """Of a node that the kernel computes. Raises if it would then give other values."""
+        # A tuple's dtype is only a placeholder, so it must not count for an integer part of it.
         if node.is_tuple or (node.name == "getitem" and not node.dtype.is_floating_point):
             return
         if node.device != self.device:

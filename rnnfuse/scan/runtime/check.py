@@ -39,8 +39,8 @@ def check(program: Program, found: Found, given: Arguments, settings: Settings) 
             expected = sample.outcome(sample.run_captured)
         except (NeedsLoop, IndexError) as error:
             if error.__cause__ and sample.is_defined():
-                raise error.__cause__ from None  # of the program, and not of these values
-            continue
+                raise error.__cause__ from None  # PyTorch takes these values, so the fault is ours
+            continue  # the step is not defined for these values
         problem, compared = sample.difference(actual, expected), compared + 1
         if not problem:
             return
@@ -182,7 +182,7 @@ class _Sample:
             if name.startswith("gradient"):  # the loop also multiplies zeros by infinite slopes
                 have = torch.where(want.isnan(), want, have)
                 others = [t for k, t in expected.items() if k.startswith("gradient")]
-                others.append(torch.ones_like(want))  # as large as the results' own gradients
+                others.append(torch.ones_like(want))  # the upstream gradients are near 1
             else:
                 others = self._tensors[: len(self._given.init.tensors)]
             # A value that cancels to zero is all rounding error of the larger ones that it is from.

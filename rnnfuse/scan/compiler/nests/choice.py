@@ -114,7 +114,10 @@ def _cycles(plan: NestPlan, tiling: NestTiling, sizes: Sizes) -> float:
 
 
 def interval(plan: NestPlan, recompute: bool, batch: int = 1) -> int:
-    """Every how many steps forward saves the state: so that it takes less than an input does."""
+    """Every how many steps forward saves the state. Backward recomputes the others.
+
+    A large state is saved so rarely that it takes less memory than an input does.
+    """
     moved = [slot.node.shape.numel() for slot in plan.operands + plan.outputs if slot.varies]
     ratio = sum(slot.node.shape.numel() for slot in plan.states) // max(moved, default=1)
     if recompute:

@@ -47,10 +47,10 @@ class Lowering:
         choice: Choice,
         precision: Precision,
         rewritten: Callable[[Node], Any],
-        is_batch_plain: bool,
+        batch_is_unambiguous: bool,
     ) -> None:
-        """`is_batch_plain` says that an axis of the batch's size can be taken for the batch."""
-        self._batch = next((a for a in choice.axes if a.is_batch and is_batch_plain), None)
+        """With `batch_is_unambiguous`, any axis of the batch's size is the batch."""
+        self._batch = next((a for a in choice.axes if a.is_batch and batch_is_unambiguous), None)
         is_serial = not choice.axes and all(state.shape.numel() == 1 for state in choice.patterns)
         self.recorder, self.leaves = Recorder(Ops(is_serial)), dict[Leaf, Variable]()
         self._ops, self._precision, self._rewritten = self.recorder.ops, precision, rewritten
@@ -152,7 +152,8 @@ class Lowering:
                     if dim is not None and axes_in((factors,)):
                         pattern[dim] = factors
         if self._batch and not wanted and self._batch not in axes_in(tuple(pattern)):
-            # A state that all sequences share, such as a counter, meets a value of each one's own.
+            # The batch axis comes from an input or a weight here, since the state has none, as in
+            # `x * counter`.
             pattern = [(self._batch,) if f == (self._batch.size,) else f for f in pattern]
         shared = {dim for _, dims in aligned for dim in dims}
         made = [f for dim, f in enumerate(pattern) if dim not in shared and node.name != "expand"]

@@ -82,8 +82,8 @@ class NestPlan:
     ) -> None:
         self.choice, self.axes = choice, choice.axes
         nodes = ancestry([*graph.next_states, *returned])
-        is_batch_plain = graph.any_batch or not any(graph.batch in n.shape[1:] for n in nodes)
-        self._lowering = lowering = Lowering(choice, precision, rewritten, is_batch_plain)
+        batch_is_unambiguous = graph.any_batch or all(graph.batch not in n.shape[1:] for n in nodes)
+        self._lowering = lowering = Lowering(choice, precision, rewritten, batch_is_unambiguous)
         self._recorder, self.active = lowering.recorder, _active(graph) if has_lengths else None
         # In order, so that the recursion stays shallow.
         for node in nodes:

@@ -196,7 +196,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
 def _eliminated(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Gauss-Jordan with partial pivoting: the solution, and whether it must be left to the loop.
 
-    It must if the matrix is singular, or if a value is not finite: LAPACK spreads those otherwise.
+    The loop raises for a singular matrix, and LAPACK spreads infinities and NaN differently.
     """
     size = a.shape[-1]
     stack = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
